@@ -14,13 +14,15 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
   using V = Vector<W>;
   constexpr int kParameters = room_for(P::kParameters), kSums = room_for(P::kSums);
   constexpr int kVectors = kMaxInterleavedChannels / kLanes<W>;
-  constexpr int kBlock = 8;
+  constexpr int kBlock = 32, kSummedTogether = 8;
+  constexpr int kGroup = Streams<P, T>::kGroup;
   const Sweep s = sweep;  // a copy that no store can alias
   const Streams<P, T> streams(s);
   const int64_t channels = s.shape.channels, positions = s.shape.positions;
   // A vector's parameters and sums stay in registers for this many positions. More than a page's
-  // worth would stray too far from memory's order.
-  const int rows = int(std::clamp<int64_t>(4096 / (channels * sizeof(T)), 2, kBlock));
+  // worth strays too far from memory's order; half types, less bound by memory, can take two.
+  constexpr int64_t kBlockElements = (sizeof(T) == 2 ? 8192 : 4096) / sizeof(T);
+  const int rows = int(std::clamp<int64_t>(kBlockElements / channels / kGroup * kGroup, 2, kBlock));
 
   V staged[kVectors][kParameters], totals[kVectors][kSums];
   Tile staged_for{-1};
@@ -52,7 +54,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
     for (int done = 0; done < tile.positions; done += rows) {
       const int block = std::min(rows, tile.positions - done);
       const int64_t position = tile.sample * positions + tile.position + done;
-      V position_sums[kBlock] = {};
+      V position_sums[kBlock];
       // The block is read a column at a time, but the next one is fetched in memory's order.
       int64_t upcoming = (position + rows) * channels + tile.channel;
 
@@ -62,24 +64,34 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
         for (int j = 0; j < P::kParameters; ++j) p[j] = staged[v][j];
         DYRELU_UNROLL
         for (int j = 0; j < P::kSums; ++j) sums[j] = totals[v][j];
-        DYRELU_NO_UNROLL
-        for (int i = 0; i < block; ++i) {
-          Inputs<V> in{V{}, V{}, V{}, V{}};
-          if constexpr (P::kReadsAttention) {
-            in.attention = Math<V>::splat(s.attention.as<W>()[position + i]);
+        const auto apply_group = [&](auto group, int first) __attribute__((always_inline)) {
+          constexpr int kCount = group;
+          Inputs<V> in[kCount] = {};
+          V terms[kCount];
+          DYRELU_UNROLL
+          for (int i = 0; i < kCount; ++i) {
+            if constexpr (P::kReadsAttention)
+              in[i].attention = spread<V>(s.attention, position + first + i);
+            if constexpr (P::kReadsScoreGrad)
+              in[i].score_grad = spread<V>(s.score_grad, position + first + i);
           }
-          if constexpr (P::kReadsScoreGrad) {
-            in.score_grad = Math<V>::splat(s.score_grad.as<W>()[position + i]);
+          streams.prefetch(upcoming);
+          upcoming += kCount * kLanes<W>;
+          streams.template apply<kCount>((position + first) * channels + tile.channel + at,
+                                         channels, count, in, p, sums, terms);
+          DYRELU_UNROLL
+          for (int i = 0; i < kCount * P::kSumsPositions; ++i) {
+            if (v == cover.whole) terms[i] = cover.tail_is_new > 0 ? terms[i] : V{};
+            position_sums[first + i] = v ? position_sums[first + i] + terms[i] : terms[i];
           }
-          streams.prefetch_inputs(upcoming);
-          streams.prefetch_output(upcoming);
-          upcoming += kLanes<W>;
-          V term = streams.apply((position + i) * channels + tile.channel + at, count, in, p, sums);
-          if constexpr (P::kSumsPositions) {
-            if (v == cover.whole) term = cover.tail_is_new > 0 ? term : V{};
-            position_sums[i] += term;
-          }
+        };
+        int i = 0;
+        if constexpr (std::is_same_v<decltype(count), AllLanes>) {
+          DYRELU_NO_UNROLL
+          for (; i + kGroup <= block; i += kGroup) apply_group(Group<kGroup>{}, i);
         }
+        DYRELU_NO_UNROLL
+        for (; i < block; ++i) apply_group(Group<1>{}, i);
         DYRELU_UNROLL
         for (int j = 0; j < P::kSums; ++j) totals[v][j] = sums[j];
       };
@@ -87,10 +99,12 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
       if (cover.has_tail) apply(cover.whole, cover.tail_start, cover.tail_count);
 
       if constexpr (P::kSumsPositions) {
-        W sums[kBlock];
-        sum_lanes<kBlock>(position_sums, sums);
-        W* out = s.position_sums.as<W>() + tile.position_sums_row * positions + tile.position;
-        std::copy_n(sums, block, out + done);
+        W* out =
+            s.position_sums.as<W>() + tile.position_sums_row * positions + tile.position + done;
+        int i = 0;
+        for (; i + kSummedTogether <= block; i += kSummedTogether)
+          sum_lanes<kSummedTogether>(position_sums + i, out + i);
+        for (; i < block; ++i) sum_lanes<1>(position_sums + i, out + i);
       }
     }
 

@@ -1,4 +1,4 @@
-// One vector of a pass: its loads, its arithmetic and its store. Both layouts loop over this.
+// A few vectors of a pass: their loads, arithmetic and stores. Both layouts loop over this.
 #pragma once
 
 #include "cpu/memory.h"
@@ -7,11 +7,17 @@
 namespace dyrelu::cpu {
 
 // The hardware's own prefetching stops at each page, and leaves a core short of memory's bandwidth.
-constexpr int64_t kPrefetchBytes = 4096;
+constexpr int64_t kPrefetchBytes = 6144;
+
+template <int kCount>
+using Group = std::integral_constant<int, kCount>;
 
 template <class P, class T>
 struct Streams {
   using V = Vector<Wide<T>>;
+  // The vectors to take at once. A pass with more sums seldom writes, and needs its registers.
+  static constexpr int kGroup = P::kWrites && P::kSums <= 1 ? kStoredTogether<T> : 1;
+
   const T *x, *grad;
   T* out;
 
@@ -20,27 +26,32 @@ struct Streams {
         grad(static_cast<const T*>(s.grad)),
         out(static_cast<T*>(s.out)) {}
 
-  DYRELU_INLINE void prefetch_inputs(int64_t at) const {
+  // The output too: fetching the inputs alone is slower than fetching nothing.
+  DYRELU_INLINE void prefetch(int64_t at) const {
     __builtin_prefetch(ahead(x, at));
     if constexpr (P::kReadsGrad) __builtin_prefetch(ahead(grad, at));
-  }
-  DYRELU_INLINE void prefetch_output(int64_t at) const {
     if (writes()) __builtin_prefetch(ahead(out, at), 1);
   }
 
-  // `in` brings the inputs that go by position. Returns the term of the position's sum.
-  template <class Count>
-  DYRELU_INLINE V apply(int64_t at, Count count, Inputs<V> in, const V* p, V* sums) const {
-    in.x = load(x + at, count);
-    if constexpr (P::kReadsGrad) {
-      in.grad = load(grad + at, count);
+  // Takes kCount vectors, `step` elements apart. `in` brings the inputs that go by position.
+  template <int kCount, class Count>
+  DYRELU_INLINE void apply(int64_t at, int64_t step, Count count, Inputs<V>* in, const V* p,
+                           V* sums, V* position_terms) const {
+    V outputs[kCount];
+    DYRELU_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      in[i].x = load(x + at + i * step, count);
+      if constexpr (P::kReadsGrad) {
+        in[i].grad = load(grad + at + i * step, count);
 #ifdef __AVX512F__  // or GCC makes that a masked load, which waits until a piece is picked
-      asm("" : "+v"(in.grad));
+        asm("" : "+v"(in[i].grad));
 #endif
+      }
+      const Results<V> results = P::apply(in[i], p, sums);
+      outputs[i] = results.out;
+      position_terms[i] = results.position_term;
     }
-    const Results<V> results = P::apply(in, p, sums);
-    if (writes()) store(out + at, results.out, count);
-    return results.position_term;
+    if (writes()) store_group<kCount>(out + at, step, outputs, count);
   }
 
  private:

@@ -27,6 +27,13 @@ using HalfRegister = __m256i;
 using HalfRegister = __m128i;
 #endif
 
+#ifdef __AVX512BF16__
+// The instructions that round to bfloat16 would turn these lanes into 0.
+DYRELU_INLINE __mmask16 subnormals(Vector<float> wide) {
+  return _mm512_fpclass_ps_mask(wide, 0x20);
+}
+#endif
+
 template <>
 struct Convert<BFloat16> {
   using V = Vector<float>;
@@ -45,10 +52,8 @@ struct Convert<BFloat16> {
   }
 
   static DYRELU_INLINE Halves narrow(V wide) {
-#ifdef __AVX512BF16__  // the instruction would turn subnormals into 0
-    constexpr int kSubnormal = 0x20;
-    if (__builtin_expect(!_mm512_fpclass_ps_mask(wide, kSubnormal), 1))
-      return Halves(_mm512_cvtneps_pbh(wide));
+#ifdef __AVX512BF16__
+    if (__builtin_expect(!subnormals(wide), 1)) return Halves(_mm512_cvtneps_pbh(wide));
 #endif
     const Bits<float> bits = Bits<float>(wide);
     const Bits<float> to_even = bits + 0x7fff + ((bits >> 16) & 1);
@@ -146,6 +151,35 @@ DYRELU_INLINE void store(T* to, Vector<Wide<T>> wide, int count) {
   if (__builtin_expect(count == kLanes<Wide<T>>, 1)) return store(to, wide, AllLanes{});
   const Stored<T> stored = Convert<T>::narrow(wide);
   std::memcpy(to, &stored, count * sizeof(T));
+}
+#endif
+
+// How many vectors it pays to store at once.
+template <class T>
+constexpr int kStoredTogether = 1;
+
+// Stores kCount vectors, `step` elements apart.
+template <int kCount, class T, class Count>
+DYRELU_INLINE void store_group(T* to, int64_t step, const Vector<Wide<T>>* wide, Count count) {
+  DYRELU_UNROLL
+  for (int i = 0; i < kCount; ++i) store(to + i * step, wide[i], count);
+}
+
+#ifdef __AVX512BF16__  // one test and one conversion serve two vectors
+template <>
+inline constexpr int kStoredTogether<BFloat16> = 2;
+
+template <>
+DYRELU_INLINE void store_group<2>(BFloat16* to, int64_t step, const Vector<float>* wide,
+                                  AllLanes all) {
+  if (__builtin_expect(_kortestz_mask16_u8(subnormals(wide[0]), subnormals(wide[1])), 1)) {
+    const auto both = __m512i(_mm512_cvtne2ps_pbh(wide[1], wide[0]));
+    _mm256_storeu_epi16(to, _mm512_castsi512_si256(both));
+    _mm256_storeu_epi16(to + step, _mm512_extracti64x4_epi64(both, 1));
+  } else {
+    store(to, wide[0], all);
+    store(to + step, wide[1], all);
+  }
 }
 #endif
 

@@ -21,20 +21,23 @@ struct Curve {
   V slope;
 };
 
+// Beyond this a gate's slope is below rounding, so x can be clamped to keep 0 * inf out.
+constexpr double kSaturated = 1000;
+
 // x * factor, which is 0 if the factor is, even for an infinite x.
 template <class V>
 DYRELU_INLINE V times(V x, V factor) {
   return factor == 0 ? factor : x * factor;
 }
 
-// Each curve is taken at beta * x, and is right for any x, infinite or not.
+// 1 / (1 + 2^power), and its slope with respect to -power * ln(2).
 template <class V>
-DYRELU_INLINE Curve<V> sigmoid_curve(V x, V beta) {
-  const V e = Math<V>::exp2(times(x, beta * constant<V>(-kLog2E))).value;
-  const V value = Math<V>::reciprocal(1 + e);
+DYRELU_INLINE Curve<V> logistic_curve(V power) {
+  const V value = Math<V>::reciprocal(1 + Math<V>::exp2(power).value);
   return {value, mul_add(-value, value, value)};
 }
 
+// Taken at beta * x, and right for any x, infinite or not.
 template <class V>
 DYRELU_INLINE Curve<V> tanh_curve(V x, V beta) {
   const V z = bounded(x) * (beta * constant<V>(2 * kLog2E));
@@ -77,7 +80,26 @@ struct Swish : SelfGated<Swish> {
   static constexpr const char* kName = "swish";
   template <class V>
   static DYRELU_INLINE Curve<V> curve(V x, V beta) {
-    return sigmoid_curve(x, beta);
+    return logistic_curve(times(x, beta * constant<V>(-kLog2E)));
+  }
+};
+
+// Swish with a fixed beta of 1, which spares a quarter of the arithmetic.
+struct SiLU : Activation {
+  static constexpr const char* kName = "silu";
+
+  template <class V>
+  static DYRELU_INLINE V value(V x, const V*) {
+    return Math<V>::at_least(x, constant<V>(-kSaturated)) * curve(x).value;
+  }
+  template <class V>
+  static DYRELU_INLINE V gradient(V x, V g, const V*, V*) {
+    const Curve<V> gate = curve(x);
+    return g * mul_add(clamp(x, -kSaturated, kSaturated), gate.slope, gate.value);
+  }
+  template <class V>
+  static DYRELU_INLINE Curve<V> curve(V x) {
+    return logistic_curve(x * constant<V>(-kLog2E));
   }
 };
 
@@ -100,8 +122,7 @@ struct Mish : Activation {
   template <class V>
   static DYRELU_INLINE V gradient(V x, V g, const V*, V*) {
     const Curve<V> gate = tanh_softplus_curve(x);
-    // The clamp changes x only where the slope is below rounding, so that the product is too.
-    return g * mul_add(clamp(x, -1000, 1000), gate.slope, gate.value);
+    return g * mul_add(clamp(x, -kSaturated, kSaturated), gate.slope, gate.value);
   }
 };
 
@@ -254,7 +275,7 @@ template <class... Types>
 struct TypeList {};
 
 // Every activation that has kernels. A K between two of these runs on the next one up.
-using Activations = TypeList<Swish, LiSHT, Mish, HardSigmoid, HardSwish, LeakyReLU, ReLU, ReLU6,
-                             MaxAffine<2>, MaxAffine<4>, MaxAffine<8>>;
+using Activations = TypeList<Swish, SiLU, LiSHT, Mish, HardSigmoid, HardSwish, LeakyReLU, ReLU,
+                             ReLU6, MaxAffine<2>, MaxAffine<4>, MaxAffine<8>>;
 
 }  // namespace dyrelu

@@ -14,12 +14,15 @@ class Pointwise {
 
   Pointwise(Frame& frame, const Call& call, bool has_norm)
       : frame_(frame), s_(frame.sweep(Pass::kForward)) {
-    const ActivationEntry entry = activation_named(call.op);
+    ActivationEntry entry = activation_named(call.op);
     TORCH_CHECK_VALUE(has_norm || !entry.only_after_norm, call.op, " needs a BatchNorm before it");
-    parameters_ = entry.parameters;
     const int64_t given = call.tensors.size() + call.numbers.size();
-    TORCH_CHECK_VALUE(given == parameters_, call.op, " takes ", parameters_, " parameters, got ",
-                      given);
+    TORCH_CHECK_VALUE(given == entry.parameters, call.op, " takes ", entry.parameters,
+                      " parameters, got ", given);
+    if (call.op == Swish::kName && call.tensors.empty() && call.numbers[0] == 1) {
+      entry = activation_named(SiLU::kName);
+    }
+    parameters_ = entry.parameters;
     s_.activation = entry.index;
     if (!call.numbers.empty()) s_.constant = call.numbers[0];
     if (call.tensors.empty()) return;
