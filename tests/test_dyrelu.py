@@ -132,6 +132,45 @@ def test_nan_passes_through_the_hyper_function(backend, hidden):
     assert layer(x).isnan().all(2).tolist() == [[True] * 16] + [[False] * 16] * 3
 
 
+@both_layouts
+@pytest.mark.sanitizer
+@pytest.mark.parametrize(
+    ("shape", "hidden"),
+    [((2, 5, 9001), 70), ((1, 1030, 2100), 3), ((1, 8200, 600), 3)],
+    ids=["several blocks of outputs", "several rounds of channels", "ATen"],
+)
+def test_fc1_after_a_pool_in_parts(backend, shape, hidden, layout):
+    layer = randomised(dy.DyReLUA(shape[1], hidden=hidden)).to(backend.device)
+    assert_matches_reference(layer, random_input(shape, layout, backend.device))
+
+
+@pytest.mark.parametrize("divisor", [1.0, 1.7, 3.0])
+def test_attention_over_one_position_has_no_gradient(backend, divisor):
+    layer = randomised(dy.DyReLUC(6, divisor=divisor)).to(backend.device)
+    x = torch.randn(50, 6, 1, device=backend.device)
+    assert not assert_matches_reference(layer, x)["dattention.weight"].any()
+
+
+@pytest.mark.parametrize("positions", [49, 41 * 41])
+def test_new_attention_with_a_divisor_of_1_is_1_and_learns(backend, positions):
+    layer = dy.DyReLUC(6, divisor=1, device=backend.device)
+    x = torch.randn(2, 6, positions, device=backend.device)
+    y = layer(x)
+    assert torch.equal(y, x.relu())
+    y.sum().backward()
+    wide = x.double()
+    dattention = wide.relu().sum(1, keepdim=True)
+    expected = ((dattention - dattention.mean(2, keepdim=True)) * wide).sum((0, 2)) / 10
+    torch.testing.assert_close(layer.attention.weight.grad[0], expected.float())
+
+
+@both_layouts
+def test_bfloat16_subnormals_survive(backend, layout):
+    x = random_input((1, 32, 67), layout, backend.device, torch.bfloat16).abs()
+    x[0, ::3, ::5] = 2.0**-130
+    assert torch.equal(dy.DyReLUB(32, device=x.device)(x), x)
+
+
 def test_state_dict_and_repr():
     layer = dy.DyReLUC(40, k=3, gate="hard", lambda_b=0.25, divisor=2)
     assert {key: tuple(value.shape) for key, value in layer.state_dict().items()} == {

@@ -73,7 +73,9 @@ def test_planted_defect_is_caught(defect, tmp_path):
     for other in ("float16", "bfloat16", "float64"):
         path = csrc / f"cuda/cuda_{other}.cu"
         path.write_text(
-            path.read_text().replace("template void", "template <> void").replace("&);", "&) {}")
+            path.read_text()
+            .replace("template ", "template <> ")
+            .replace("&);", "&) { return {}; }")
         )
 
     silent = defect == "one pack past the tensor"
@@ -88,13 +90,22 @@ def test_planted_defect_is_caught(defect, tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("shape", "splits"), [((2, 192, 14, 14), 0), ((2, 8, 100, 152), 1)])
 def test_launches_of_dyrelu_b(shape, splits, layout):
-    """Each way, a sum that is split to fill the device costs one more."""
-    module, x = make("dyrelu_b", shape), random_input(shape, layout).requires_grad_()
+    """Backward, a sum that is split to fill the device costs one more."""
+    assert count_launches("dyrelu_b", shape, layout) == (4, 7 + splits)
+
+
+def test_launches_of_dyrelu_c():
+    """The softmax each way, and the sum over samples for the attention's weight."""
+    assert count_launches("dyrelu_c", (2, 16, 7, 7), "channels_last") == (5, 9)
+
+
+def count_launches(name, shape, layout):
+    module, x = make(name, shape), random_input(shape, layout).requires_grad_()
     with backends.using("emulated"), torch.profiler.profile() as profile:
         y = module(x)
         forward = len(backends.load_emulator().launches())
         torch.autograd.grad(y, [x, *module.parameters()], x.detach())
         backward = len(backends.load_emulator().launches()) - forward
-    assert (forward, backward) == (4 + splits, 7 + splits)
     launched_by_aten = {event.name for event in profile.events() if event.name.startswith("aten::")}
     assert launched_by_aten <= {"aten::empty", "aten::empty_strided", "aten::detach"}
+    return forward, backward

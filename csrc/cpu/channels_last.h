@@ -71,7 +71,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
           DYRELU_UNROLL
           for (int i = 0; i < kCount; ++i) {
             if constexpr (P::kReadsAttention)
-              in[i].attention = spread<V>(s.attention, position + first + i);
+              in[i].attention = limit_attention(s, spread<V>(s.attention, position + first + i));
             if constexpr (P::kReadsScoreGrad)
               in[i].score_grad = spread<V>(s.score_grad, position + first + i);
           }

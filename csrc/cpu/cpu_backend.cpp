@@ -3,6 +3,7 @@
 
 #include "cpu/backend.h"
 #include "cpu/product.h"
+#include "cpu/softmax.h"
 #include "math/dispatch.h"
 
 namespace dyrelu::cpu {
@@ -25,7 +26,7 @@ namespace {
 
 // Less work than this does not repay waking a thread.
 constexpr int64_t kElementsPerThread = 32768, kFoldTermsPerThread = 4096,
-                  kProductStepsPerThread = 1024;
+                  kProductStepsPerThread = 1024, kSoftmaxTermsPerThread = 8192;
 
 template <class W, class Step>
 void fold_outputs(const Step step, int64_t first, int64_t last) {
@@ -48,15 +49,16 @@ void fold(const Fold& any, DType dtype) {
   });
 }
 
-void sweep(const Sweep& whole, Workspace& workspace) {
+Unsummed sweep(const Sweep& whole, Workspace& workspace) {
   Kernel kernel{};
   visit_dtype(whole.dtype, [&](auto element) { kernel = kernel_for<decltype(element)>(whole); });
   const Tiling tiling(whole.shape, kernel.sums_positions);
   const int64_t grain = ceil_div(kElementsPerThread, whole.shape.elements() / tiling.count());
-  run_in_parts(whole, kernel.sums, tiling.parts, workspace, fold, [&](const Sweep& s) {
-    at::parallel_for(0, tiling.count(), grain,
-                     [&](int64_t first, int64_t last) { kernel.run(s, tiling, first, last); });
-  });
+  Sweep s = whole;
+  const Unsummed unsummed = split_sums(s, kernel.sums, tiling.parts, workspace);
+  at::parallel_for(0, tiling.count(), grain,
+                   [&](int64_t first, int64_t last) { kernel.run(s, tiling, first, last); });
+  return unsummed;
 }
 
 template <class W>
@@ -77,12 +79,23 @@ void multiply_as(const Product& p) {
 }
 
 void multiply(const Product& p, DType dtype) {
-  dtype == DType::kFloat64 ? multiply_as<double>(p) : multiply_as<float>(p);
+  if (p.left_parts.sums) fold(p.left_parts, dtype);
+  visit_wide(dtype, [&](auto wide) { multiply_as<decltype(wide)>(p); });
+}
+
+void softmax(const Softmax& s, DType dtype) {
+  visit_wide(dtype, [&](auto wide) {
+    using W = decltype(wide);
+    const int64_t grain = ceil_div(kSoftmaxTermsPerThread, s.positions);
+    at::parallel_for(0, s.samples, grain, [&](int64_t first, int64_t last) {
+      for (int64_t n = first; n < last; ++n) run_softmax<Vector<W>>(s, SoftmaxRow<W>(s, n));
+    });
+  });
 }
 
 }  // namespace
 
-const Backend kBackend{"cpu", sweep, fold, multiply, 1 << 26, 2 << 20};
+const Backend kBackend{"cpu", sweep, fold, multiply, softmax, 1 << 26, 2 << 20};
 
 #if defined(__AVX512BF16__)
 const char* const kInstructionSet = "AVX-512 with BF16";

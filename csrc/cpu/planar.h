@@ -39,7 +39,7 @@ void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64
         for (int i = 0; i < kCount; ++i) {
           const int64_t position = first_position + at + i * kLanes<W>;
           if constexpr (P::kReadsAttention)
-            in[i].attention = load(s.attention.as<W>() + position, count);
+            in[i].attention = limit_attention(s, load(s.attention.as<W>() + position, count));
           if constexpr (P::kReadsScoreGrad) {
             in[i].score_grad = load(s.score_grad.as<W>() + position, count);
           }

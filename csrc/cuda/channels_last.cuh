@@ -1,7 +1,9 @@
 // The kernel for tensors whose channels are adjacent.
 //
 // threadIdx.x picks a pack of channels, whose parameters and sums stay in registers while the
-// thread walks down the positions. The block's rows take turns at those.
+// thread walks down the positions. The block's rows take turns at those. Where packs are not
+// aligned in memory, neighbouring threads take neighbouring channels instead, so that accesses
+// coalesce.
 #pragma once
 
 #include <algorithm>
@@ -51,13 +53,15 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
   const int64_t n = blockIdx.y, channels = s.shape.channels, positions = s.shape.positions;
   const unsigned part = blockIdx.x / plan.tiles, tile = blockIdx.x - part * plan.tiles;
   const int width = blockDim.x * kPack, rows = blockDim.y;
-  const int64_t first_channel = int64_t(tile) * width, c = first_channel + threadIdx.x * kPack;
+  const int pitch = plan.aligned ? kPack : 1, gap = plan.aligned ? 1 : blockDim.x;
+  const int64_t first_channel = int64_t(tile) * width, c = first_channel + threadIdx.x * pitch;
 
   // Neighbouring threads fetch neighbouring channels' parameters, once for the whole block.
   DYRELU_NO_UNROLL
   for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < width; i += blockDim.x * rows) {
     W fetched[kParameters] = {};
-    if (first_channel + i < channels) P::load(s, n, first_channel + i, fetched);
+    const int64_t channel = first_channel + i / kPack * pitch + i % kPack * gap;
+    if (channel < channels) P::load(s, n, channel, fetched);
     DYRELU_UNROLL
     for (int j = 0; j < kParameters; ++j) staged[j][i / kPack].elements[i % kPack] = fetched[j];
   }
@@ -72,7 +76,9 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
 
   const int64_t origin = int64_t(part) * plan.length, left = positions - origin;
   const int length = left < plan.length ? int(left) : plan.length;
-  const unsigned own = elements_between<kPack>(0, channels - c < kPack ? int(channels - c) : kPack);
+  unsigned own = 0;
+  DYRELU_UNROLL
+  for (int i = 0; i < kPack; ++i) own |= unsigned(c + i * gap < channels) << i;
   const int64_t first_position = n * positions + origin, step = rows * channels;
   int64_t start = (first_position + threadIdx.y) * channels + c;
 
@@ -89,7 +95,7 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
       if (P::kReadsAttention) attention[u] = s.attention.as<W>()[first_position + row];
       if (P::kReadsScoreGrad) score_grad[u] = s.score_grad.as<W>()[first_position + row];
     }
-    packs.load(s, start, step, plan.aligned);
+    packs.load(s, start, step, plan.aligned, gap);
     DYRELU_UNROLL
     for (int u = 0; u < kUnroll; ++u) {
       if (!packs.masks[u]) continue;
@@ -97,12 +103,13 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
       DYRELU_UNROLL
       for (int i = 0; i < kPack; ++i) {
         // Past the last channel, elements and parameters are 0 and the sums are never written.
-        const Inputs<W> in{packs.x[u].wide(i), packs.grad[u].wide(i), attention[u], score_grad[u]};
+        const Inputs<W> in{packs.x[u].wide(i), packs.grad[u].wide(i),
+                           limit_attention(s, attention[u]), score_grad[u]};
         const Results<W> results = P::apply(in, p[i], sums[i]);
         out[i] = results.out;
         position_sums[u] += results.position_term;
       }
-      packs.store(s, u, start + u * step, out, plan.aligned);
+      packs.store(s, u, start + u * step, out, plan.aligned, gap);
     }
     if constexpr (P::kSumsPositions) {
       sum_over_lanes<kUnroll>(position_sums, blockDim.x);
@@ -130,22 +137,25 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
       sum_over_block_rows<kAtOnce * kSums>(totals, shared);
       DYRELU_UNROLL
       for (int j = 0; j < kAtOnce * kSums; ++j) {
-        if (threadIdx.y == 0 && own >> (first + j / kSums) & 1) out[first * kSums + j] = totals[j];
+        const int i = first + j / kSums;
+        if (threadIdx.y == 0 && own >> i & 1) out[i * gap * kSums + j % kSums] = totals[j];
       }
     }
   }
 }
 
 template <class P, class T>
-void launch_channels_last(const Sweep& s, Workspace& workspace) {
+Unsummed launch_channels_last(const Sweep& s, Workspace& workspace) {
   constexpr int kPack = channels_per_thread<P, T>();
   const auto [samples, channels, positions, channels_last] = s.shape;
   const int64_t packs = ceil_div(channels, kPack);
   // Position sums need a power of 2, for the shuffles. Otherwise a block spans all the channels if
-  // it can, else one 128-byte line of them, which makes for many blocks and few parameters in each.
-  const int64_t columns = P::kSumsPositions ? round_up_to_power_of_2(packs, kWarp)
-                          : packs <= kWarp ? packs
-                                           : std::min<int64_t>(128 / sizeof(Pack<T, kPack>), kWarp);
+  // it can, or else one 128-byte line of them. Lines make for many blocks with few parameters and
+  // few parts of sums, so a sweep that sums takes them wherever they fit.
+  constexpr int64_t kLine = std::min<int64_t>(128 / sizeof(Pack<T, kPack>), kWarp);
+  const bool by_lines = packs > kWarp || (s.sums && packs % kLine == 0);
+  const int64_t columns =
+      P::kSumsPositions ? round_up_to_power_of_2(packs, kWarp) : (by_lines ? kLine : packs);
   const int64_t rows = kChannelsLastThreads / columns;
 
   ChannelsLastPlan plan{};
@@ -160,9 +170,10 @@ void launch_channels_last(const Sweep& s, Workspace& workspace) {
       rows * (s.sums ? run_of_sum(turns, 2 * threads, 8)
                      : even_run(turns, turns * threads < 8 * threads_to_fill_device() ? 8 : 16)));
   plan.parts = grid_extent(ceil_div(positions, plan.length));
-  launch_sweep(channels_last_kernel<P, T, kPack>, grid_extent(int64_t(plan.tiles) * plan.parts),
-               dim3(unsigned(columns), unsigned(rows)), s, plan, P::kSums, {plan.parts, plan.tiles},
-               workspace);
+  return launch_sweep(channels_last_kernel<P, T, kPack>,
+                      grid_extent(int64_t(plan.tiles) * plan.parts),
+                      dim3(unsigned(columns), unsigned(rows)), s, plan, P::kSums,
+                      {plan.parts, plan.tiles}, workspace);
 }
 
 }  // namespace dyrelu::cuda

@@ -1,7 +1,9 @@
 // The back end's entries, and the kernel that runs folds.
 #include "cuda/pack.cuh"
+#include "cuda/pooled_product.cuh"
 #include "cuda/product.cuh"
 #include "cuda/reduce.cuh"
+#include "cuda/softmax.cuh"
 #include "math/dispatch.h"
 
 namespace dyrelu::cuda {
@@ -32,12 +34,21 @@ void fold(const Fold& any, DType dtype) {
   });
 }
 
-void multiply(const Product& product, DType dtype) {
-  dtype == DType::kFloat64 ? launch_product<double>(product) : launch_product<float>(product);
+void multiply(const Product& p, DType dtype) {
+  visit_wide(dtype, [&](auto wide) {
+    using W = decltype(wide);
+    p.left_parts.sums ? launch_pooled_product<W>(p) : launch_product<W>(p);
+  });
 }
 
-void sweep(const Sweep& s, Workspace& workspace) {
-  visit_dtype(s.dtype, [&](auto element) { sweep_as<decltype(element)>(s, workspace); });
+void softmax(const Softmax& s, DType dtype) {
+  visit_wide(dtype, [&](auto wide) { launch_softmax<decltype(wide)>(s); });
+}
+
+Unsummed sweep(const Sweep& s, Workspace& workspace) {
+  Unsummed unsummed;
+  visit_dtype(s.dtype, [&](auto element) { unsummed = sweep_as<decltype(element)>(s, workspace); });
+  return unsummed;
 }
 
 }  // namespace dyrelu::cuda

@@ -9,14 +9,16 @@
 namespace dyrelu::cuda {
 
 template <class T>
-void sweep_as(const Sweep& s, Workspace& workspace) {
+Unsummed sweep_as(const Sweep& s, Workspace& workspace) {
+  Unsummed (*launch_pass)(const Sweep&, Workspace&) = nullptr;
   visit_pass(s, [&](auto pass) {
     using P = decltype(pass);
+    launch_pass = launch_planar<P, T>;
     if constexpr (P::kPerChannel) {
-      if (s.shape.channels_last) return launch_channels_last<P, T>(s, workspace);
+      if (s.shape.channels_last) launch_pass = launch_channels_last<P, T>;
     }
-    launch_planar<P, T>(s, workspace);
   });
+  return launch_pass(s, workspace);
 }
 
 }  // namespace dyrelu::cuda

@@ -42,19 +42,19 @@ inline int64_t run_of_sum(int64_t steps, int64_t threads, int64_t shortest) {
   return even_run(steps, std::clamp<int64_t>(filling, shortest, 256));
 }
 
-// Launches a sweep's kernel with blockIdx.y as the sample, then adds up the parts of its sums.
+// Launches a sweep's kernel with blockIdx.y as the sample.
 template <class Plan>
-void launch_sweep(void (*kernel)(Sweep, Plan), unsigned blocks, dim3 block, const Sweep& whole,
-                  const Plan& plan, int sums, Parts parts, Workspace& workspace) {
-  constexpr int64_t kMaxSamples =
-      65528;  // within the limit on y; a multiple of 8 keeps packs aligned
-  run_in_parts(whole, sums, parts, workspace, fold, [&](const Sweep& s) {
-    for (int64_t first = 0; first < s.shape.samples; first += kMaxSamples) {
-      const int64_t count = std::min(kMaxSamples, s.shape.samples - first);
-      launch(kernel, dim3(blocks, unsigned(count)), block,
-             slice_samples(s, first, count, sums * parts.of_sums, parts.of_position_sums), plan);
-    }
-  });
+Unsummed launch_sweep(void (*kernel)(Sweep, Plan), unsigned blocks, dim3 block, Sweep s,
+                      const Plan& plan, int sums, Parts parts, Workspace& workspace) {
+  // Within the limit on y; a multiple of 8 keeps packs aligned.
+  constexpr int64_t kMaxSamples = 65528;
+  const Unsummed unsummed = split_sums(s, sums, parts, workspace);
+  for (int64_t first = 0; first < s.shape.samples; first += kMaxSamples) {
+    const int64_t count = std::min(kMaxSamples, s.shape.samples - first);
+    launch(kernel, dim3(blocks, unsigned(count)), block,
+           slice_samples(s, first, count, sums * parts.of_sums, parts.of_position_sums), plan);
+  }
+  return unsummed;
 }
 
 }  // namespace dyrelu::cuda

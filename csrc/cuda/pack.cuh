@@ -88,8 +88,9 @@ struct InFlight {
   Pack<T, kCount> x[kPacks] = {}, grad[kPacks] = {};
   unsigned masks[kPacks];  // the elements of each pack that this thread is to compute
 
-  // If not `whole`, elements come one by one, and those outside the masks are not touched.
-  DYRELU_INLINE void load(const Sweep& s, int64_t start, int64_t step, bool whole) {
+  // If not `whole`, elements come one by one, `gap` apart, and those outside the masks are not
+  // touched.
+  DYRELU_INLINE void load(const Sweep& s, int64_t start, int64_t step, bool whole, int gap = 1) {
     const T* xs = static_cast<const T*>(s.x) + start;
     const T* grads = P::kReadsGrad ? static_cast<const T*>(s.grad) + start : nullptr;
     if (whole) {
@@ -106,14 +107,14 @@ struct InFlight {
       DYRELU_UNROLL
       for (int i = 0; i < kCount; ++i) {
         const bool wanted = masks[u] >> i & 1;
-        x[u].insert(i, wanted ? xs[u * step + i] : T{});
-        if (P::kReadsGrad) grad[u].insert(i, wanted ? grads[u * step + i] : T{});
+        x[u].insert(i, wanted ? xs[u * step + i * gap] : T{});
+        if (P::kReadsGrad) grad[u].insert(i, wanted ? grads[u * step + i * gap] : T{});
       }
     }
   }
 
-  DYRELU_INLINE void store(const Sweep& s, int u, int64_t at, const Wide<T>* values,
-                           bool aligned) const {
+  DYRELU_INLINE void store(const Sweep& s, int u, int64_t at, const Wide<T>* values, bool aligned,
+                           int gap = 1) const {
     if (!P::kWrites || (P::kSums > 0 && !s.out)) return;
     T* out = static_cast<T*>(s.out) + at;
     Pack<T, kCount> pack;
@@ -124,7 +125,7 @@ struct InFlight {
     }
     DYRELU_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      if (masks[u] >> i & 1) out[i] = pack.stored(i);
+      if (masks[u] >> i & 1) out[i * gap] = pack.stored(i);
     }
   }
 };

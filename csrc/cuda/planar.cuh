@@ -81,7 +81,7 @@ static __global__ void __launch_bounds__(kPlanarThreads, (kPlanarResidents<P, T>
   };
   if constexpr (P::kReadsAttention) {
     for_each_position([&](int u, int i, int64_t position) {
-      attention[u][i] = s.attention.as<W>()[n * positions + position];
+      attention[u][i] = limit_attention(s, s.attention.as<W>()[n * positions + position]);
       if constexpr (P::kReadsScoreGrad)
         score_grad[u][i] = s.score_grad.as<W>()[n * positions + position];
     });
@@ -174,12 +174,12 @@ PlanarPlan plan_planar(const Sweep& s) {
 }
 
 template <class P, class T>
-void launch_planar(const Sweep& s, Workspace& workspace) {
+Unsummed launch_planar(const Sweep& s, Workspace& workspace) {
   const PlanarPlan plan = plan_planar<P, T>(s);
   const unsigned teams = grid_extent(int64_t(plan.teams_per_segment) * plan.segments);
   const unsigned blocks = grid_extent(ceil_div(teams, kPlanarThreads >> plan.lane_bits));
-  launch_sweep(planar_kernel<P, T>, blocks, kPlanarThreads, s, plan, P::kSums,
-               {plan.segments, plan.teams_per_segment}, workspace);
+  return launch_sweep(planar_kernel<P, T>, blocks, kPlanarThreads, s, plan, P::kSums,
+                      {plan.segments, plan.teams_per_segment}, workspace);
 }
 
 }  // namespace dyrelu::cuda

@@ -8,6 +8,15 @@ namespace dyrelu::cuda {
 
 constexpr int kProductThreads = 256, kProductTile = 4;
 
+template <class W>
+__device__ __forceinline__ void write_output(const Product& p, int64_t row, int64_t column,
+                                             W total) {
+  const int64_t at = row * p.columns + column;
+  if (p.addend) total += p.addend.as<W>()[row * p.addend_stride + column];
+  const W relu_output = p.relu_output ? p.relu_output.as<W>()[at] : 0;
+  p.out.as<W>()[at] = apply_epilogue(p.epilogue, total, relu_output);
+}
+
 // A tile of the output belongs to `lanes` neighbouring threads in each row of the block, which take
 // turns along the depth.
 template <class W>
@@ -50,12 +59,9 @@ static __global__ void __launch_bounds__(kProductThreads, 1)
   DYRELU_UNROLL
   for (int i = 0; i < kTotals; ++i) mine[i * kProductThreads] = totals[i];
   for (int i = lane; i < kLeftSums; i += lanes) {
-    const int64_t r = row + i / kTile, c = column + i % kTile, at = r * p.columns + c;
+    const int64_t r = row + i / kTile, c = column + i % kTile;
     if (r >= p.rows || c >= p.columns) continue;
-    W value = mine[i * kProductThreads];
-    if (p.addend) value += p.addend.as<W>()[r * p.addend_stride + c];
-    const W relu_output = p.relu_output ? p.relu_output.as<W>()[at] : 0;
-    p.out.as<W>()[at] = apply_epilogue(p.epilogue, value, relu_output);
+    write_output(p, r, c, mine[i * kProductThreads]);
     if (p.left_sums && c == 0)
       p.left_sums.as<W>()[r] = mine[(kLeftSums + i / kTile) * kProductThreads];
   }

@@ -12,12 +12,19 @@ constexpr int round_up_to_power_of_2(int64_t value, int limit) {
 }
 
 // Gives each aligned run of `lanes` threads, a power of 2, its totals. The whole warp must call it.
-template <int kCount, class W>
-__device__ __forceinline__ void sum_over_lanes(W* values, int lanes) {
+template <int kCount, class W, class Combine>
+__device__ __forceinline__ void combine_over_lanes(W* values, int lanes, Combine combine) {
   for (int distance = lanes / 2; distance > 0; distance /= 2) {
     DYRELU_UNROLL
-    for (int i = 0; i < kCount; ++i) values[i] += __shfl_xor_sync(0xffffffffu, values[i], distance);
+    for (int i = 0; i < kCount; ++i) {
+      values[i] = combine(values[i], __shfl_xor_sync(0xffffffffu, values[i], distance));
+    }
   }
+}
+
+template <int kCount, class W>
+__device__ __forceinline__ void sum_over_lanes(W* values, int lanes) {
+  combine_over_lanes<kCount>(values, lanes, [](W a, W b) { return a + b; });
 }
 
 // Gives the threads with threadIdx.y == 0 the totals of their column. The whole block must call it;

@@ -3,11 +3,12 @@
 
 #include "math/folds.h"
 #include "math/product.h"
+#include "math/softmax.h"
 #include "math/sweep.h"
 
 namespace dyrelu {
 
-// Device memory that lasts, in stream order, until the sweep that asked for it is done.
+// Device memory that lasts, in stream order, until the sweep that asked for it is added up.
 struct Workspace {
   virtual Array allocate(int64_t wide_numbers) = 0;
 
@@ -15,11 +16,17 @@ struct Workspace {
   ~Workspace() = default;
 };
 
+// The folds that add up what a sweep left in parts. One with no `sums` is not needed.
+struct Unsummed {
+  SumParts sums{}, position_sums{};
+};
+
 struct Backend {
   const char* device_type;  // whose memory it reads
-  void (*sweep)(const Sweep&, Workspace&);
+  Unsummed (*sweep)(const Sweep&, Workspace&);
   void (*fold)(const Fold&, DType);
   void (*multiply)(const Product&, DType);
+  void (*softmax)(const Softmax&, DType);
   // The most multiply-adds for which `multiply` is the better choice than ATen.
   int64_t small_product;
   // How many bytes of samples a host thread can take through consecutive passes and find in its
@@ -37,25 +44,16 @@ struct Parts {
   int64_t of_position_sums = 1;  // and position sums as (samples, parts, positions)
 };
 
-// Runs `run` on a sweep whose sums go to parts, then adds those up.
-template <class Run>
-void run_in_parts(const Sweep& whole, int64_t sums_per_channel, Parts parts, Workspace& workspace,
-                  void (*fold)(const Fold&, DType), Run run) {
-  const int64_t samples = whole.shape.samples;
+// Points a sweep's sums at room for their parts.
+inline Unsummed split_sums(Sweep& s, int64_t sums_per_channel, Parts parts, Workspace& workspace) {
   const auto divert = [&](Array& target, int64_t count, int64_t length) {
     const Array total = target;
     if (!total || count == 1) return SumParts{};
-    target = workspace.allocate(samples * count * length);
-    return SumParts{{samples, length, count}, 1, target, total};
+    target = workspace.allocate(s.shape.samples * count * length);
+    return SumParts{{s.shape.samples, length, count}, 1, target, total};
   };
-  Sweep split = whole;
-  const SumParts steps[] = {
-      divert(split.sums, parts.of_sums, whole.shape.channels * sums_per_channel),
-      divert(split.position_sums, parts.of_position_sums, whole.shape.positions)};
-  run(split);
-  for (const SumParts& step : steps) {
-    if (step.sums) fold(step, whole.dtype);
-  }
+  return {divert(s.sums, parts.of_sums, s.shape.channels * sums_per_channel),
+          divert(s.position_sums, parts.of_position_sums, s.shape.positions)};
 }
 
 }  // namespace dyrelu

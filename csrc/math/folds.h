@@ -198,11 +198,8 @@ using Fold =
 // Calls visit(step, W{}) with the fold's own type and the type of its tables.
 template <class Visitor>
 void visit_fold(const Fold& fold, DType dtype, Visitor visit) {
-  std::visit(
-      [&](const auto& step) {
-        dtype == DType::kFloat64 ? visit(step, double{}) : visit(step, float{});
-      },
-      fold);
+  std::visit([&](const auto& step) { visit_wide(dtype, [&](auto wide) { visit(step, wide); }); },
+             fold);
 }
 
 }  // namespace dyrelu

@@ -10,10 +10,12 @@
 
 #ifdef __CUDACC__
 #define DYRELU_INLINE __host__ __device__ __forceinline__
+#define DYRELU_DEVICE_INLINE __device__ __forceinline__
 #define DYRELU_UNROLL _Pragma("unroll")
 #define DYRELU_NO_UNROLL _Pragma("unroll 1")
 #else
 #define DYRELU_INLINE inline __attribute__((always_inline))
+#define DYRELU_DEVICE_INLINE DYRELU_INLINE
 #define DYRELU_UNROLL _Pragma("GCC unroll 32")
 #define DYRELU_NO_UNROLL _Pragma("GCC unroll 1")
 #endif
@@ -35,6 +37,11 @@ DYRELU_INLINE double widen(double x) { return x; }
 // The type in which elements stored as T are computed and summed.
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class Visitor>
+void visit_wide(DType dtype, Visitor visit) {
+  dtype == DType::kFloat64 ? visit(double{}) : visit(float{});
+}
 
 // A constant in both precisions, so that a float kernel runs no double instruction.
 struct Number {

@@ -42,6 +42,11 @@ DYRELU_INLINE V spread(Array array, int64_t index) {
   return Math<V>::splat(array.as<typename Math<V>::Scalar>()[index]);
 }
 
+template <class V>
+DYRELU_INLINE V limit_attention(const Sweep& s, V attention) {
+  return Math<V>::at_most(attention, spread<V>(s.attention_limit));
+}
+
 // C++ has no arrays of length 0.
 constexpr DYRELU_INLINE int room_for(int count) { return count > 0 ? count : 1; }
 

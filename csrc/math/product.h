@@ -1,8 +1,7 @@
 // The hyper-function's matrix products, each with the elementwise step that follows it.
 #pragma once
 
-#include "math/activations.h"
-#include "math/sweep.h"
+#include "math/folds.h"
 
 namespace dyrelu {
 
@@ -24,6 +23,8 @@ struct Product {
   Array relu_output;  // (rows, columns), for kReLUGradient
   Array out;          // (rows, columns)
   Array left_sums;  // optional, if left.stride is 1: left summed over the depth, a bias's gradient
+  // Optional, if both factors run along the depth: the fold that has yet to write `left`.
+  SumParts left_parts{};
 };
 
 template <class V>

@@ -63,14 +63,15 @@ struct Sweep {
   int pieces = 0;
   Number slope_base[kMaxPieces], intercept_base[kMaxPieces], slope_scale = 1, intercept_scale = 1;
 
-  Array statistics;        // (kStatisticRows, channels)
-  Array norm_correction;   // (2, channels): what batch statistics add to the gradient
-  Array pivot;             // (channels): the point about which moments are taken
-  Array pooled_grad;       // (samples, channels)
-  Number per_position;     // 1 / positions
-  Array attention_weight;  // (channels)
-  Array attention;         // (samples, positions)
-  Array score_grad;        // (samples, positions)
+  Array statistics;                   // (kStatisticRows, channels)
+  Array norm_correction;              // (2, channels): what batch statistics add to the gradient
+  Array pivot;                        // (channels): the point about which moments are taken
+  Array pooled_grad;                  // (samples, channels)
+  Number per_position;                // 1 / positions
+  Array attention_weight;             // (channels)
+  Array attention;                    // (samples, positions)
+  Number attention_limit = INFINITY;  // where `attention` is clamped as it is read
+  Array score_grad;                   // (samples, positions)
 
   // Outputs; those left out are not written.
   Array sums;           // (samples, channels, sums of the pass), over positions

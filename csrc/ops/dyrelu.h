@@ -1,7 +1,6 @@
 // The whole DY-ReLU layer: pool, hyper-function, gate, attention and maximum.
 #pragma once
 
-#include "ops/attention.h"
 #include "ops/linear.h"
 #include "ops/norm.h"
 
@@ -29,6 +28,7 @@ class DyReLU {
     attention_weight_ = frame.widened("attention.weight", given[4], {1, shape_.channels});
     s_.fusion = Fusion::kAttention;
     s_.attention_weight = input_array(attention_weight_);
+    s_.attention_limit = 1;
   }
 
   Tensors forward(const std::optional<Norm>& norm) {
@@ -40,8 +40,7 @@ class DyReLU {
       use_norm(s_, normalised.statistics);
     }
     const Tensor pooled = norm ? normalised.pooled : per_sample(shape_.channels);
-    Tensor shares, attention;
-    if (attends()) shares = per_sample(shape_.positions), attention = per_sample(shape_.positions);
+    const Tensor attention = attends() ? per_sample(shape_.positions) : Tensor();
     use_gate(gate);
     s_.out = y.mutable_data_ptr();
     s_.attention = array(attention);
@@ -52,20 +51,19 @@ class DyReLU {
 
     const auto run_block = [&](int64_t first, int64_t count) {
       const auto rows = [=](const Tensor& table) { return Rows{table, first, count}; };
-      if (!norm) frame_.run(slice_samples(pool, first, count, 1));
-      fc1_->forward(rows(pooled), Epilogue::kReLU, rows(hidden));
+      const auto run_fc1 = [&](const SumParts& pool_parts) {
+        fc1_->forward(rows(pooled), Epilogue::kReLU, rows(hidden), pool_parts);
+      };
+      norm ? run_fc1({}) : frame_.run(slice_samples(pool, first, count, 1), run_fc1);
       fc2_->forward(rows(hidden), hard_gate_ ? Epilogue::kHardGate : Epilogue::kSigmoidGate,
                     rows(gate));
-      if (attends()) {
-        attention_.write_shares(rows(attention).view(), rows(shares).view());
-        attention_.write_attention(rows(shares).view(), rows(attention).view());
-      }
+      if (attends()) run_softmax(rows(attention), {});
       frame_.run(slice_samples(s_, first, count, 0));
     };
     norm ? run_block(0, shape_.samples) : frame_.for_each_block(1, weight_bytes(), run_block);
 
     if (norm) return {y, normalised.statistics, normalised.centred, pooled, hidden, gate};
-    if (attends()) return {y, shares, pooled, hidden, gate};
+    if (attends()) return {y, attention, pooled, hidden, gate};
     return {y, pooled, hidden, gate};
   }
 
@@ -84,10 +82,9 @@ class DyReLU {
     }
     Tensors grads(call.needed.size());
     if (call.needed[0]) grads[0] = frame_.empty_like_x();
-    Tensor shares, attention, score_grad, attention_weight_grads;
+    Tensor attention, score_grad, attention_weight_grads;
     if (attends()) {
-      shares = kept(call.kept[0], shape_.positions);
-      attention_.write_attention(shares, attention = per_sample(shape_.positions));
+      attention = kept(call.kept[0], shape_.positions);
       score_grad = per_sample(shape_.positions);
       attention_weight_grads = per_sample(shape_.channels);
     }
@@ -99,7 +96,7 @@ class DyReLU {
     const Tensor terms_grad = per_sample(terms_), hidden_grad = per_sample(hidden_);
     use_gate(gate);
     s_.grad = call.grad.const_data_ptr();
-    s_.attention = array(attention);
+    s_.attention = input_array(attention);
     Sweep sum = s_, input = s_;
     sum.pass = Pass::kBackward;
     sum.sums = array(sums);
@@ -131,7 +128,7 @@ class DyReLU {
       const Rows relu_output = rows(hidden);
       fc2_->input_gradient(rows(terms_grad), &relu_output, rows(hidden_grad));
       fc1_->input_gradient(rows(hidden_grad), nullptr, rows(pooled_grad));
-      if (attends()) attention_.backward_in_place(rows(shares).view(), rows(score_grad).view());
+      if (attends()) run_softmax(rows(score_grad), rows(attention).array());
       NormGradients norm_grads;
       if (has_norm) {
         norm_grads = norm_gradients(frame_, norm, sums, pooled_grad, batch);
@@ -149,7 +146,11 @@ class DyReLU {
     if (call.needed[3] || call.needed[4]) {
       std::tie(grads[3], grads[4]) = fc2_->weight_and_bias_gradients(hidden, terms_grad);
     }
-    if (attends()) grads[5] = attention_weight_grads.sum(0, true);
+    if (attends() && call.needed[5]) {
+      grads[5] = frame_.table(attention_weight_.sizes());
+      frame_.run(SumParts{
+          {1, shape_.channels, shape_.samples}, 1, array(attention_weight_grads), array(grads[5])});
+    }
     return grads;
   }
 
@@ -160,6 +161,11 @@ class DyReLU {
   }
   Tensor per_sample(int64_t width) const { return frame_.table({shape_.samples, width}); }
 
+  void run_softmax(Rows values, Array attention) const {
+    frame_.run(Softmax{values.count, shape_.positions, temperature_, shape_.positions / divisor_,
+                       values.array(), attention});
+  }
+
   // hard gate, lambda_a, lambda_b, temperature, divisor, K initial slopes, K initial intercepts
   void read_numbers(const std::vector<double>& numbers) {
     constexpr int kOptions = 5;
@@ -169,7 +175,8 @@ class DyReLU {
     hard_gate_ = numbers[0] != 0;
     s_.slope_scale = numbers[1];
     s_.intercept_scale = numbers[2];
-    attention_ = {numbers[3], numbers[4]};
+    temperature_ = numbers[3];
+    divisor_ = numbers[4];
     for (int k = 0; k < room_; ++k) {
       const int from = kOptions + std::min(k, s_.pieces - 1);
       s_.slope_base[k] = numbers[from];
@@ -189,7 +196,7 @@ class DyReLU {
   int room_;
   bool hard_gate_;
   std::optional<Linear> fc1_, fc2_;
-  Attention attention_;
+  double temperature_, divisor_;
   Tensor attention_weight_;
 };
 

@@ -153,9 +153,19 @@ class Frame {
   }
 
   void run(const Sweep& s) const {
-    Scratch scratch(*this);
-    backend_.sweep(s, scratch);
+    run(s, [&](const SumParts& sums) {
+      if (sums.sums) run(sums);
+    });
   }
+  // Leaves it to finish(fold) to add up the sums over positions, which may save a launch.
+  template <class Finish>
+  void run(const Sweep& s, Finish finish) const {
+    Scratch scratch(*this);
+    const Unsummed unsummed = backend_.sweep(s, scratch);
+    if (unsummed.position_sums.sums) run(unsummed.position_sums);
+    finish(unsummed.sums);
+  }
+  void run(const Softmax& softmax) const { backend_.softmax(softmax, dtype_); }
   void run(const Fold& fold) const { backend_.fold(fold, dtype_); }
   void run(const Product& product) const { backend_.multiply(product, dtype_); }
 

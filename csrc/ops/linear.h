@@ -31,7 +31,8 @@ class Linear {
   int64_t inputs() const { return weight_.size(1); }
   int64_t outputs() const { return weight_.size(0); }
 
-  void forward(Rows in, Epilogue epilogue, Rows out) const {
+  // `in_parts` is the fold, if any, that has yet to write `in`.
+  void forward(Rows in, Epilogue epilogue, Rows out, const SumParts& in_parts = {}) const {
     Product p{in.count,
               outputs(),
               inputs(),
@@ -39,6 +40,7 @@ class Linear {
               {input_array(weight_), inputs(), 1},
               input_array(bias_)};
     p.epilogue = epilogue;
+    p.left_parts = in_parts;
     run(p, out, [&](Tensor to) { at::addmm_out(to, bias_, in.view(), weight_.t()); });
   }
 
@@ -74,6 +76,7 @@ class Linear {
   void run(Product p, Rows out, WithATen with_aten) const {
     p.out = out.array();
     if (!frame_.is_small(p)) {
+      if (p.left_parts.sums) frame_.run(std::exchange(p.left_parts, {}));
       with_aten(out.view());
       if (p.epilogue == Epilogue::kNone) return;
       p.depth = 0;

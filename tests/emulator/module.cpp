@@ -21,11 +21,12 @@ Record* current_record;
 uintptr_t watched[3], watched_bytes;
 int64_t last_active_block[1024];
 
-void watching_sweep(const dyrelu::Sweep& s, dyrelu::Workspace& workspace) {
+dyrelu::Unsummed watching_sweep(const dyrelu::Sweep& s, dyrelu::Workspace& workspace) {
   watched[0] = uintptr_t(s.x), watched[1] = uintptr_t(s.grad), watched[2] = uintptr_t(s.out);
   watched_bytes = s.shape.elements() * dyrelu::element_bytes(s.dtype);
-  dyrelu::cuda::sweep(s, workspace);
+  const dyrelu::Unsummed unsummed = dyrelu::cuda::sweep(s, workspace);
   watched_bytes = 0;
+  return unsummed;
 }
 
 PyObject* configure(PyObject*, PyObject* arguments) {
