@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _DTYPES = frozenset((torch.float32, torch.float16, torch.bfloat16, torch.float64))
+PARAMETER_NAMES = {"swish": "beta", "lisht": "beta", "leaky_relu": "slope"}
 
 
 def floating(name: str, tensor: Tensor) -> None:
@@ -27,9 +28,7 @@ def feature_map(x: Tensor) -> None:
 
 def beside(x: Tensor, name: str, tensor: Tensor) -> None:
     floating(name, tensor)
-    if (
-        not (tensor.is_cpu and x.is_cpu) and tensor.device != x.device
-    ):  # a device object is slow to make
+    if tensor.device != x.device:
         raise ValueError(f"{name} must be on x's device, {x.device}, got {tensor.device}")
 
 

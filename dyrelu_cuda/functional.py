@@ -30,7 +30,7 @@ def max_affine(
         return handle_torch_function(max_affine, arguments, *arguments)
     if torch.jit.is_tracing():  # the checks would read sizes that the trace has to keep open
         return reference.max_affine(*arguments)
-    return run(x, _calls.max_affine(*arguments))
+    return run(x, _calls.max_affine(slopes, intercepts, attention))
 
 
 def dyrelu(
@@ -46,14 +46,16 @@ def dyrelu(
     init_intercepts: Sequence[float] = (0.0, 0.0),
     lambda_a: float = 1.0,
     lambda_b: float = 0.5,
-    temperature: float = 10.0,
-    divisor: float = 3.0,
+    temperature: float = reference.TEMPERATURE,
+    divisor: float = reference.DIVISOR,
 ) -> Tensor:
     """A whole DY-ReLU layer, with K = `len(init_slopes)` pieces.
 
     It is variant A if `fc2_weight` has 2K rows, B if it has 2KC, and C with `attention_weight`.
     """
-    tensors = (x, fc1_weight, fc1_bias, fc2_weight, fc2_bias, attention_weight)
+    weights: tuple[Tensor, ...] = (fc1_weight, fc1_bias, fc2_weight, fc2_bias)
+    if attention_weight is not None:
+        weights += (attention_weight,)
     options: dict[str, Any] = {
         "gate": gate,
         "init_slopes": init_slopes,
@@ -63,50 +65,50 @@ def dyrelu(
         "temperature": temperature,
         "divisor": divisor,
     }
-    if has_torch_function_variadic(*tensors):
-        return handle_torch_function(dyrelu, tensors, *tensors, **options)
+    if has_torch_function_variadic(x, *weights):
+        return handle_torch_function(dyrelu, (x, *weights), x, *weights, **options)
     if torch.jit.is_tracing():
-        return reference.dyrelu(*tensors, **options)
-    return run(x, _calls.dyrelu(*tensors, **options))
+        return reference.dyrelu(x, *weights, **options)
+    return run(x, _calls.dyrelu(weights, **options))
 
 
 def swish(x: Tensor, beta: float | Tensor = 1.0) -> Tensor:
     """`x * sigmoid(beta * x)`. A tensor `beta` has shape `(1,)`, or `(C,)` for dimension 1."""
     if has_torch_function_variadic(x, beta):
         return handle_torch_function(swish, (x, beta), x, beta)
-    return run(x, _calls.parametric(x, "swish", "beta", beta))
+    return run(x, _calls.parametric("swish", beta))
 
 
 def lisht(x: Tensor, beta: float | Tensor = 1.0) -> Tensor:
     """`x * tanh(beta * x)`. A tensor `beta` has shape `(1,)`, or `(C,)` for dimension 1."""
     if has_torch_function_variadic(x, beta):
         return handle_torch_function(lisht, (x, beta), x, beta)
-    return run(x, _calls.parametric(x, "lisht", "beta", beta))
+    return run(x, _calls.parametric("lisht", beta))
 
 
 def leaky_relu(x: Tensor, slope: float | Tensor) -> Tensor:
     """`x` where `x > 0`, else `slope * x`. A tensor `slope` has shape `(1,)` or `(C,)`."""
     if has_torch_function_variadic(x, slope):
         return handle_torch_function(leaky_relu, (x, slope), x, slope)
-    return run(x, _calls.parametric(x, "leaky_relu", "slope", slope))
+    return run(x, _calls.parametric("leaky_relu", slope))
 
 
 def hardswish(x: Tensor) -> Tensor:
     """`x * relu6(x + 3) / 6`."""
     if has_torch_function_variadic(x):
         return handle_torch_function(hardswish, (x,), x)
-    return run(x, _calls.pointwise(x, "hardswish"))
+    return run(x, _calls.pointwise("hardswish"))
 
 
 def hardsigmoid(x: Tensor) -> Tensor:
     """`relu6(x + 3) / 6`."""
     if has_torch_function_variadic(x):
         return handle_torch_function(hardsigmoid, (x,), x)
-    return run(x, _calls.pointwise(x, "hardsigmoid"))
+    return run(x, _calls.pointwise("hardsigmoid"))
 
 
 def mish(x: Tensor) -> Tensor:
     """`x * tanh(softplus(x))`."""
     if has_torch_function_variadic(x):
         return handle_torch_function(mish, (x,), x)
-    return run(x, _calls.pointwise(x, "mish"))
+    return run(x, _calls.pointwise("mish"))

@@ -26,6 +26,8 @@ __all__ = [
 
 Function = Callable[[Tensor], Tensor]
 
+TEMPERATURE, DIVISOR = 10.0, 3.0  # DY-ReLU-C's, as in the paper.
+
 # Every gate is exactly constant beyond this argument, in float64 too. Clamping to it changes no
 # result, and keeps `0 * inf` out of values and gradients.
 _SATURATED = 800.0
@@ -69,8 +71,8 @@ def dyrelu(
     init_intercepts: Sequence[float] = (0.0, 0.0),
     lambda_a: float = 1.0,
     lambda_b: float = 0.5,
-    temperature: float = 10.0,
-    divisor: float = 3.0,
+    temperature: float = TEMPERATURE,
+    divisor: float = DIVISOR,
 ) -> Tensor:
     wide = widen(x)
 
@@ -104,8 +106,8 @@ def dyrelu_terms(
     init_intercepts: Sequence[float],
     lambda_a: float,
     lambda_b: float,
-    temperature: float = 10.0,
-    divisor: float = 3.0,
+    temperature: float = TEMPERATURE,
+    divisor: float = DIVISOR,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The slopes, intercepts and attention that DY-ReLU hands to `max_affine`."""
     k = len(init_slopes)

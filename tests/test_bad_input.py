@@ -1,10 +1,12 @@
 """Bad arguments get an error that names them, from Python and from the native entries alike."""
 
+import copy
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
-from backends import using
+from backends import reference_only, using
 from cases import SKELETONS, make, random_input
 from torch import nn
 
@@ -22,7 +24,18 @@ WEIGHTS = [p.detach() for p in dy.DyReLUB(4).parameters()]
         (lambda: mish(X.long()), TypeError, "x must be float32.*got torch.int64"),
         (lambda: mish(X.cfloat()), TypeError, "got torch.complex64"),
         (lambda: mish([1.0]), TypeError, "x must be a tensor, got list"),
-        (lambda: mish(X.to_sparse()), TypeError, "ordinary dense tensor"),
+        (lambda: mish(None), TypeError, "x must be a tensor, got NoneType"),
+        (lambda: swish(X, torch.ones(1, 1)), ValueError, r"\(1,\) or \(C,\), got \(1, 1\)"),
+        (lambda: swish(X, torch.ones(1).int()), TypeError, "beta.*got torch.int32"),
+        (lambda: max_affine(X, None), TypeError, "slopes must be a tensor"),
+        (lambda: max_affine(X, LINES[0, 0, 0]), ValueError, r"slopes must have shape.*got \(\)"),
+        (lambda: max_affine(X.view(2, 4, 3, 1, 1, 1), LINES), ValueError, "0 to 3 spatial"),
+        (lambda: dyrelu(X, *WEIGHTS[:3], None), TypeError, "fc2.bias must be a tensor"),
+        (lambda: dyrelu(X, *WEIGHTS[:3], X[0, 0]), ValueError, r"fc2.bias.*\(16,\).*got \(3,\)"),
+        (lambda: dyrelu(X, *WEIGHTS, X[0, :, 0]), ValueError, r"attention.weight.*\(1, 4\)"),
+        (lambda: dyrelu(X, *WEIGHTS, lambda_a=X[0, 0, 0]), TypeError, "lambda_a must be a number"),
+        (lambda: dyrelu(X, *WEIGHTS, init_slopes=[1, math.inf]), ValueError, "init_slopes.*finite"),
+        (lambda: dyrelu(X, *WEIGHTS, divisor=0.0), ValueError, "divisor must be positive"),
         (lambda: swish(X, torch.ones(3)), ValueError, r"3 channels.*\(2, 4, 3\)"),
         (lambda: swish(X[0, 0], torch.ones(3)), ValueError, r"3 channels.*\(3,\)"),
         (lambda: swish(X, torch.ones(4, 1)), ValueError, r"\(1,\) or \(C,\), got \(4, 1\)"),
@@ -64,9 +77,18 @@ WEIGHTS = [p.detach() for p in dy.DyReLUB(4).parameters()]
         ),
     ],
 )
-def test_python_entries(call, error, message):
-    with pytest.raises(error, match=message):
+@pytest.mark.parametrize("path", [nullcontext, reference_only], ids=["kernels", "reference"])
+def test_python_entries(call, error, message, path):
+    with path(), pytest.raises(error, match=message):
         call()
+
+
+def test_a_refused_call_leaves_the_statistics():
+    pair = dy.BatchNormAct(nn.BatchNorm1d(4), dy.Swish(beta=torch.ones(3)))
+    before = copy.deepcopy(pair.state_dict())
+    with pytest.raises(ValueError, match="3 channels"):
+        pair(X)
+    torch.testing.assert_close(pair.state_dict(), before, rtol=0, atol=0)
 
 
 def native_calls(name):
@@ -134,9 +156,10 @@ def test_back_ends_cannot_be_forged_or_swapped():
             core.set_backend(device_type, backend)
 
 
-def test_functional_tensors_are_refused():
+@pytest.mark.parametrize("convert", [torch._to_functional_tensor, torch.Tensor.to_sparse])
+def test_functional_and_sparse_tensors_are_refused(convert):
     with pytest.raises(TypeError, match="ordinary dense tensor"):
-        mish(torch._to_functional_tensor(X))
+        mish(convert(X))
 
 
 @pytest.mark.parametrize(

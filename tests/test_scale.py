@@ -43,7 +43,7 @@ def test_mean_over_16_million_positions(backend, layout, spread):
     x = laid_out(0.1 + spread * torch.rand(1, 2, 2**24, device=backend.device), layout)
     layer = dy.DyReLUB(2, device=backend.device)
     with torch.no_grad():
-        op, tensors, numbers = layer._call(x)
+        op, tensors, numbers = layer._call()
         _, pooled, *_ = dy._router.kernels_for(backend.device).forward(
             op, x, tensors, numbers, None
         )

@@ -214,6 +214,8 @@ class Frame {
     TORCH_CHECK_VALUE(x.numel() > 0, "x must not be empty, got shape ", x.sizes());
     TORCH_CHECK_VALUE(varies == Varies::kNever || x.dim() >= 2,
                       "x must have shape (N, C, *spatial), got ", x.sizes());
+    TORCH_CHECK_VALUE(varies != Varies::kBySampleAndChannel || x.dim() <= 5,
+                      "x must have 0 to 3 spatial dimensions, got shape ", x.sizes());
     const auto is_runnable = [varies](const Tensor& t) {
       return varies == Varies::kNever ? t.is_non_overlapping_and_dense()
                                       : t.is_contiguous() || is_channels_last(t);

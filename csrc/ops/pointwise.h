@@ -27,7 +27,7 @@ class Pointwise {
     if (!call.numbers.empty()) s_.constant = call.numbers[0];
     if (call.tensors.empty()) return;
     const Tensor& t = call.tensors[0];
-    const bool shared = t.numel() == 1;
+    const bool shared = t.numel() == 1 && t.dim() <= 1;
     parameter_ = frame.widened("the parameter", t,
                                shared ? t.sizes() : at::IntArrayRef(frame.shape().channels));
     s_.slopes = {input_array(parameter_), 0, shared ? 0 : 1};

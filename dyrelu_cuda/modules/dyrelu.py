@@ -70,15 +70,17 @@ class _DyReLU(nn.Module):
                 return False
         return True
 
-    def _call(self, x: Tensor) -> _calls.Call:
-        return _calls.dyrelu(x, *self._weights(), **self._options())
+    def _call(self) -> _calls.Call:
+        return _calls.dyrelu(self._weights(), **self._options())
 
-    def _layers(self) -> tuple[nn.Linear, ...]:
-        return self.fc1, self.fc2
+    def _layers(self) -> tuple[Any, ...]:
+        layers = self._modules  # As attributes, they would each cost a failed look-up first.
+        return layers["fc1"], layers["fc2"]
 
-    def _weights(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    def _weights(self) -> tuple[Tensor, ...]:
         fc1, fc2, *score = self._layers()
-        return fc1.weight, fc1.bias, fc2.weight, fc2.bias, score[0].weight if score else None
+        weights = (fc1.weight, fc1.bias, fc2.weight, fc2.bias)
+        return (*weights, score[0].weight) if score else weights
 
     def _options(self) -> dict[str, Any]:
         return {
@@ -112,7 +114,12 @@ class DyReLUC(_DyReLU):
     _per_channel = True
 
     def __init__(
-        self, channels: int, *, temperature: float = 10.0, divisor: float = 3.0, **options: Any
+        self,
+        channels: int,
+        *,
+        temperature: float = reference.TEMPERATURE,
+        divisor: float = reference.DIVISOR,
+        **options: Any,
     ) -> None:
         super().__init__(channels, **options)
         self.temperature = check.positive("temperature", temperature)
@@ -120,8 +127,8 @@ class DyReLUC(_DyReLU):
         like = self.fc1.weight
         self.attention = _ZeroLinear(channels, 1, bias=False, device=like.device, dtype=like.dtype)
 
-    def _layers(self) -> tuple[nn.Linear, ...]:
-        return self.fc1, self.fc2, self.attention
+    def _layers(self) -> tuple[Any, ...]:
+        return *super()._layers(), self._modules["attention"]
 
     def _options(self) -> dict[str, Any]:
         return {**super()._options(), "temperature": self.temperature, "divisor": self.divisor}

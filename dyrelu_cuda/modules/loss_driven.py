@@ -49,8 +49,8 @@ class LossDynamicReLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return functional.leaky_relu(x, self._slope())
 
-    def _call(self, x: Tensor) -> _calls.Call:
-        return _calls.parametric(x, "leaky_relu", "slope", self._slope())
+    def _call(self) -> _calls.Call:
+        return _calls.parametric("leaky_relu", self._slope())
 
     def _slope(self) -> Tensor:
         # A new tensor for each call, so that an update cannot reach a pending backward.

@@ -85,7 +85,7 @@ def _try_fused(bn: _BatchNorm, act: Any, x: Tensor) -> Tensor | None:
     check.floating("x", x)
     bn._check_input_dim(x)
     check.channels(x, bn.num_features)
-    call = _TORCH_ACTIVATIONS.get(type(act)) or act._call(x)
+    call = _TORCH_ACTIVATIONS.get(type(act)) or act._call()
 
     training = bn.training
     tracking = training and bn.track_running_stats

@@ -14,8 +14,8 @@ class _Pointwise(nn.Module):
         super().__init__()
         self.inplace = check.flag("inplace", inplace)
 
-    def _call(self, x: Tensor) -> _calls.Call:
-        return _calls.pointwise(x, self._op)
+    def _call(self) -> _calls.Call:
+        return _calls.pointwise(self._op)
 
     def extra_repr(self) -> str:
         return "inplace=True" if self.inplace else ""
@@ -59,8 +59,8 @@ class _WithBeta(_Pointwise):
             with torch.no_grad():
                 self.beta[:] = self._initial_beta
 
-    def _call(self, x: Tensor) -> _calls.Call:
-        return _calls.parametric(x, self._op, "beta", self.beta)
+    def _call(self) -> _calls.Call:
+        return _calls.parametric(self._op, self.beta)
 
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
