@@ -136,12 +136,22 @@ def test_nan_passes_through_the_hyper_function(backend, hidden):
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(
     ("shape", "hidden"),
-    [((2, 5, 9001), 70), ((1, 1030, 2100), 3), ((1, 8200, 600), 3)],
-    ids=["several blocks of outputs", "several rounds of channels", "ATen"],
+    [((2, 5, 9001), 70), ((1, 1030, 2100), 3), ((1, 8200, 600), 3), ((1, 512, 9000), 4)],
+    ids=["several blocks of outputs", "several rounds of channels", "ATen", "too many parts"],
 )
 def test_fc1_after_a_pool_in_parts(backend, shape, hidden, layout):
     layer = randomised(dy.DyReLUA(shape[1], hidden=hidden)).to(backend.device)
     assert_matches_reference(layer, random_input(shape, layout, backend.device))
+
+
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "misaligned"])
+def test_deep_and_wide_products(backend, offset):
+    layer = randomised(dy.DyReLUB(520, hidden=36)).to(backend.device)
+    for weight in (layer.fc1.weight, layer.fc2.weight):  # as in a flat buffer of parameters
+        buffer = weight.new_empty(weight.numel() + offset)
+        weight.data = buffer[offset:].view_as(weight).copy_(weight.data)
+    assert_matches_reference(layer, random_input((33, 520, 2), device=backend.device))
 
 
 @pytest.mark.parametrize("divisor", [1.0, 1.7, 3.0])

@@ -43,6 +43,7 @@ def test_shapes_at_the_loops_edges(backend, name, layout, dtype):
         (2, 19, 3, 5, 3),  # a tail both ways
         (1, 3, 9001),  # rows that are split
         (2, 1100, 3),  # channels that are split
+        (2, 301, 5),  # the same, with packs that are not aligned
         (2, 72, 23, 23),
     ]:
         check(backend, name, shape, layout, dtype)

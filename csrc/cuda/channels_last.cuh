@@ -149,17 +149,17 @@ Unsummed launch_channels_last(const Sweep& s, Workspace& workspace) {
   constexpr int kPack = channels_per_thread<P, T>();
   const auto [samples, channels, positions, channels_last] = s.shape;
   const int64_t packs = ceil_div(channels, kPack);
+  ChannelsLastPlan plan{};
+  plan.aligned = starts_on_packs(s) && channels % kPack == 0;
   // Position sums need a power of 2, for the shuffles. Otherwise a block spans all the channels if
   // it can, or else one 128-byte line of them. Lines make for many blocks with few parameters and
   // few parts of sums, so a sweep that sums takes them wherever they fit.
   constexpr int64_t kLine = std::min<int64_t>(128 / sizeof(Pack<T, kPack>), kWarp);
-  const bool by_lines = packs > kWarp || (s.sums && packs % kLine == 0);
-  const int64_t columns =
-      P::kSumsPositions ? round_up_to_power_of_2(packs, kWarp) : (by_lines ? kLine : packs);
+  const bool by_lines = plan.aligned && (packs > kWarp || (s.sums && packs % kLine == 0));
+  const int64_t columns = P::kSumsPositions ? round_up_to_power_of_2(packs, kWarp)
+                                            : (by_lines ? kLine : even_run(packs, kWarp));
   const int64_t rows = kChannelsLastThreads / columns;
 
-  ChannelsLastPlan plan{};
-  plan.aligned = starts_on_packs(s) && channels % kPack == 0;
   plan.tiles = grid_extent(ceil_div(packs, columns));
   // Each thread takes enough positions to repay its parameters and, if it sums, the reduction.
   const int64_t turns = ceil_div(positions, rows);

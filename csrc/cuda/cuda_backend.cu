@@ -35,9 +35,12 @@ void fold(const Fold& any, DType dtype) {
 }
 
 void multiply(const Product& p, DType dtype) {
+  const SumParts& parts = p.left_parts;
+  const bool pooled = parts.sums && parts.extent.terms * p.depth <= kMaxPooledNumbers;
+  if (parts.sums && !pooled) fold(parts, dtype);
   visit_wide(dtype, [&](auto wide) {
     using W = decltype(wide);
-    p.left_parts.sums ? launch_pooled_product<W>(p) : launch_product<W>(p);
+    pooled ? launch_pooled_product<W>(p) : launch_product<W>(p);
   });
 }
 

@@ -8,6 +8,9 @@ namespace dyrelu::cuda {
 
 constexpr int kPooledThreads = 1024, kPooledWarps = kPooledThreads / kWarp;
 
+// One multiprocessor adds all of a sample's parts, so with more numbers a launch should be cheaper.
+constexpr int64_t kMaxPooledNumbers = 1 << 16;
+
 // A block takes one row of the output, and each of its warps one column. For the sums, threadIdx.x
 // picks a place along the depth and the block's rows share its parts.
 template <class W>

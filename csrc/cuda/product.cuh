@@ -1,6 +1,7 @@
 // Small matrix products, where one launch for product, bias and gate matters more than peak rate.
 #pragma once
 
+#include "cuda/pack.cuh"
 #include "cuda/reduce.cuh"
 #include "math/product.h"
 
@@ -18,8 +19,8 @@ __device__ __forceinline__ void write_output(const Product& p, int64_t row, int6
 }
 
 // A tile of the output belongs to `lanes` neighbouring threads in each row of the block, which take
-// turns along the depth.
-template <class W>
+// turns along the depth. With kPacked, the tile's columns of the right factor are one aligned pack.
+template <class W, bool kPacked>
 static __global__ void __launch_bounds__(kProductThreads, 1)
     product_kernel(const Product p, const int lanes, const unsigned tiles_across) {
   constexpr int kTile = kProductTile, kLeftSums = kTile * kTile, kTotals = kLeftSums + kTile;
@@ -40,15 +41,18 @@ static __global__ void __launch_bounds__(kProductThreads, 1)
   const int depth = int(p.depth), step = blockDim.y * lanes;
 #pragma unroll 4
   for (int k = threadIdx.y * lanes + lane; k < depth; k += step) {
-    W a[kTile], b[kTile];
+    Pack<W, kTile> a, b;
+    if (kPacked) b = *reinterpret_cast<const Pack<W, kTile>*>(right[0] + k * p.right.depth_stride);
     DYRELU_UNROLL
     for (int i = 0; i < kTile; ++i) {
-      a[i] = left[i][k * p.left.depth_stride];
-      b[i] = right[i][k * p.right.depth_stride];
-      totals[kLeftSums + i] += a[i];
+      a.insert(i, left[i][k * p.left.depth_stride]);
+      if (!kPacked) b.insert(i, right[i][k * p.right.depth_stride]);
+      totals[kLeftSums + i] += a.wide(i);
     }
     DYRELU_UNROLL
-    for (int i = 0; i < kLeftSums; ++i) totals[i] = mul_add(a[i / kTile], b[i % kTile], totals[i]);
+    for (int i = 0; i < kLeftSums; ++i) {
+      totals[i] = mul_add(a.wide(i / kTile), b.wide(i % kTile), totals[i]);
+    }
   }
   sum_over_lanes<kTotals>(totals, lanes);
   sum_over_block_rows<kTotals>(totals, shared);
@@ -67,15 +71,27 @@ static __global__ void __launch_bounds__(kProductThreads, 1)
   }
 }
 
+inline int lanes_per_tile(const Product& p, int64_t tiles, bool packed) {
+  if (p.depth == 0) return kProductTile * kProductTile;  // the epilogue alone: an output each
+  // Eight lanes read a whole 32-byte sector where a factor runs along the depth. Where none does,
+  // many tiles fill the device with fewer shuffles. A deep product has few tiles, and needs more.
+  const bool many_tiles = p.left.depth_stride != 1 && tiles >= 4096;
+  const int limit = many_tiles ? 4 : (packed && p.depth >= 2048 ? 16 : 8);
+  return round_up_to_power_of_2(ceil_div(p.depth, 4), limit);
+}
+
 template <class W>
 void launch_product(const Product& p) {
-  // Eight lanes read a whole 32-byte sector where a factor runs along the depth.
-  const int lanes = round_up_to_power_of_2(ceil_div(p.depth, 4), 8);
+  const bool packed = p.right.stride == 1 && p.columns % kProductTile == 0 &&
+                      p.right.depth_stride % kProductTile == 0 &&
+                      uintptr_t(p.right.values.data) % sizeof(Pack<W, kProductTile>) == 0;
+  const unsigned tiles_across = grid_extent(ceil_div(p.columns, kProductTile));
+  const int64_t tiles = ceil_div(p.rows, kProductTile) * tiles_across;
+  const int lanes = lanes_per_tile(p, tiles, packed);
   const int rows = round_up_to_power_of_2(ceil_div(p.depth, 128), kProductThreads / kWarp);
   const int width = kProductThreads / rows;
-  const unsigned tiles_across = grid_extent(ceil_div(p.columns, kProductTile));
-  const unsigned threads = grid_extent(ceil_div(p.rows, kProductTile) * tiles_across * lanes);
-  launch(product_kernel<W>, unsigned(ceil_div(threads, width)), dim3(width, rows), p, lanes,
+  launch(packed ? product_kernel<W, true> : product_kernel<W, false>,
+         unsigned(ceil_div(grid_extent(tiles * lanes), width)), dim3(width, rows), p, lanes,
          tiles_across);
 }
 

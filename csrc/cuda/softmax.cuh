@@ -7,7 +7,7 @@
 
 namespace dyrelu::cuda {
 
-// The block size is a constant, so that the compiler can move loads ahead of stores.
+// The block size is a constant, so that the compiler can see which loads a store cannot reach.
 template <class W, int kBlock>
 struct SoftmaxRow {
   int64_t positions;
