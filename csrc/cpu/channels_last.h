@@ -63,7 +63,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
         DYRELU_UNROLL
         for (int j = 0; j < P::kParameters; ++j) p[j] = staged[v][j];
         DYRELU_UNROLL
-        for (int j = 0; j < P::kSums; ++j) sums[j] = totals[v][j];
+        for (int j = 0; j < P::kSums - P::kDerivedSums; ++j) sums[j] = totals[v][j];
         const auto apply_group = [&](auto group, int first) __attribute__((always_inline)) {
           constexpr int kCount = group;
           Inputs<V> in[kCount] = {};
@@ -93,7 +93,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
         DYRELU_NO_UNROLL
         for (; i < block; ++i) apply_group(Group<1>{}, i);
         DYRELU_UNROLL
-        for (int j = 0; j < P::kSums; ++j) totals[v][j] = sums[j];
+        for (int j = 0; j < P::kSums - P::kDerivedSums; ++j) totals[v][j] = sums[j];
       };
       for (int v = 0; v < cover.whole; ++v) apply(v, v * kLanes<W>, AllLanes{});
       if (cover.has_tail) apply(cover.whole, cover.tail_start, cover.tail_count);
@@ -110,6 +110,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
 
     if constexpr (P::kSums > 0) {
       if (!s.sums) continue;
+      for (int v = 0; v < cover.vectors(); ++v) P::finish(staged[v], totals[v]);
       W* out = s.sums.as<W>() + tile.sums_row * channels * kSums;
       for_each_lane([&](int v, int lane, int64_t c) __attribute__((always_inline)) {
         DYRELU_UNROLL

@@ -62,6 +62,7 @@ void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64
       for (; v < cover.whole; ++v) apply(Group<1>{}, v, v * kLanes<W>, AllLanes{});
 
       if constexpr (P::kSums > 0) {
+        P::finish(p, sums);
         if (s.sums) sum_lanes<kSums>(sums, s.sums.as<W>() + (tile.sums_row * channels + c) * kSums);
       }
     }

@@ -131,6 +131,8 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
     W* out = s.sums.as<W>() + ((n * plan.parts + part) * channels + c) * kSums;
     DYRELU_UNROLL
     for (int first = 0; first < kPack; first += kAtOnce) {
+      DYRELU_UNROLL
+      for (int i = first; i < first + kAtOnce; ++i) P::finish(p[i], sums[i]);
       W totals[kAtOnce * kSums];
       DYRELU_UNROLL
       for (int j = 0; j < kAtOnce * kSums; ++j) totals[j] = sums[first + j / kSums][j % kSums];

@@ -102,13 +102,18 @@ struct InFlight {
       }
       return;
     }
+    // The pointers walk, or the compiler would keep each multiple of `gap` in registers.
     DYRELU_UNROLL
     for (int u = 0; u < kPacks; ++u) {
+      const T *next_x = xs + u * step, *next_grad = P::kReadsGrad ? grads + u * step : nullptr;
       DYRELU_UNROLL
       for (int i = 0; i < kCount; ++i) {
         const bool wanted = masks[u] >> i & 1;
-        x[u].insert(i, wanted ? xs[u * step + i * gap] : T{});
-        if (P::kReadsGrad) grad[u].insert(i, wanted ? grads[u * step + i * gap] : T{});
+        x[u].insert(i, wanted ? *next_x : T{});
+        next_x += gap;
+        if (!P::kReadsGrad) continue;
+        grad[u].insert(i, wanted ? *next_grad : T{});
+        next_grad += gap;
       }
     }
   }
@@ -124,8 +129,8 @@ struct InFlight {
       return;
     }
     DYRELU_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      if (masks[u] >> i & 1) out[i * gap] = pack.stored(i);
+    for (int i = 0; i < kCount; ++i, out += gap) {
+      if (masks[u] >> i & 1) *out = pack.stored(i);
     }
   }
 };

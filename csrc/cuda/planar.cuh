@@ -124,6 +124,7 @@ static __global__ void __launch_bounds__(kPlanarThreads, (kPlanarResidents<P, T>
           packs.store(s, u, start + first + u * stride, out, plan.aligned);
         }
       }
+      P::finish(p, sums);
     }
     if (P::kSums > 0 && s.sums) {
       sum_over_lanes<room_for(P::kSums)>(sums, lanes);

@@ -223,6 +223,12 @@ struct MaxAffine : Activation {
 
   template <class V>
   static DYRELU_INLINE V gradient(V x, V g, const V* p, V* dp) {
+    return gradient(x, g, p, dp, x);
+  }
+
+  // Sums g * `factor` for the winner's slope, and g for its intercept.
+  template <class V>
+  static DYRELU_INLINE V gradient(V x, V g, const V* p, V* dp, V factor) {
     V best = mul_add(p[0], x, p[K]), slope = p[0];
     decltype(beats(x, x)) leads[K];
     DYRELU_UNROLL
@@ -241,7 +247,7 @@ struct MaxAffine : Activation {
         claimed = leads[k] ? unclaimed : V{};
         unclaimed = leads[k] ? V{} : unclaimed;
       }
-      dp[k] = mul_add(claimed, x, dp[k]);
+      dp[k] = mul_add(claimed, factor, dp[k]);
       dp[K + k] += claimed;
     }
     return g * slope;

@@ -2,6 +2,8 @@
 //
 //   load(sweep, n, c, p)     fills the kParameters numbers that hold for a whole (n, c)
 //   apply(in, p, sums)       gives the element's results, and adds to the kSums sums of (n, c)
+//   finish(p, sums)          derives the last kDerivedSums of those, as a linear function of the
+//   rest
 #pragma once
 
 #include "math/activations.h"
@@ -20,7 +22,7 @@ struct Results {
 };
 
 struct PassTraits {
-  static constexpr int kParameters = 0, kSums = 0;
+  static constexpr int kParameters = 0, kSums = 0, kDerivedSums = 0;
   static constexpr bool kReadsGrad = false, kReadsAttention = false, kReadsScoreGrad = false;
   static constexpr bool kWrites = false, kSumsPositions = false, kLongFormula = false;
   static constexpr bool kPerChannel = true;  // if not, any dense tensor runs as one planar row
@@ -30,6 +32,8 @@ struct PassTraits {
   static DYRELU_INLINE W neutral_x(const W*) {
     return 0;
   }
+  template <class V>
+  static DYRELU_INLINE void finish(const V*, V*) {}
 };
 
 // One number in every lane of V.
@@ -150,8 +154,6 @@ struct Backward : ActivationPass<Act, kFusion> {
   using Base = ActivationPass<Act, kFusion>;
   static constexpr bool kReadsGrad = true, kSumsPositions = Base::kReadsAttention;
   static constexpr int kSums = Act::kParameters + 2 * Base::kNorm;
-  // Only DY-ReLU puts pieces after a norm, and its input's gradient takes a pass of its own.
-  static constexpr bool kWrites = !(Base::kNorm && Act::kPieces > 0);
 
   template <class V>
   static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
@@ -163,6 +165,31 @@ struct Backward : ActivationPass<Act, kFusion> {
       return {du * p[Base::kScaleAt], V{}};
     } else {
       return {du, in.grad * Act::value(u, p)};
+    }
+  }
+};
+
+// Only DY-ReLU puts pieces after a norm, and its input's gradient takes a pass of its own. All the
+// same sums follow from each piece's totals of the gradient, and of that times x - mean.
+template <int K>
+struct Backward<MaxAffine<K>, Fusion::kNorm> : ActivationPass<MaxAffine<K>, Fusion::kNorm> {
+  using Base = ActivationPass<MaxAffine<K>, Fusion::kNorm>;
+  static constexpr bool kReadsGrad = true, kWrites = false;
+  static constexpr int kSums = 2 * K + 2, kDerivedSums = 2;
+
+  template <class V>
+  static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
+    MaxAffine<K>::gradient(Base::normalised(in.x, p), in.grad, p, sums, in.x - p[Base::kMeanAt]);
+    return {V{}, V{}};
+  }
+  template <class V>
+  static DYRELU_INLINE void finish(const V* p, V* sums) {
+    sums[2 * K] = sums[2 * K + 1] = V{};
+    DYRELU_UNROLL
+    for (int k = 0; k < K; ++k) {
+      sums[2 * K] = mul_add(p[k], sums[K + k], sums[2 * K]);
+      sums[2 * K + 1] = mul_add(p[k], sums[k], sums[2 * K + 1]);
+      sums[k] = mul_add(sums[k], p[Base::kScaleAt], sums[K + k] * p[Base::kOffsetAt]);
     }
   }
 };
