@@ -95,7 +95,7 @@ void softmax(const Softmax& s, DType dtype) {
 
 }  // namespace
 
-const Backend kBackend{"cpu", sweep, fold, multiply, softmax, 1 << 26, 2 << 20};
+const Backend kBackend{"cpu", sweep, fold, multiply, softmax, 1 << 26, 1 << 20};
 
 #if defined(__AVX512BF16__)
 const char* const kInstructionSet = "AVX-512 with BF16";
