@@ -1,10 +1,13 @@
 """Sizes at which grids, indices and float32 sums run out."""
 
+import copy
+from functools import partial
+
 import pytest
 import torch
 from backends import using
-from cases import LAYOUTS, laid_out, make, random_input
-from compare import assert_matches_reference
+from cases import DTYPES, LAYOUTS, laid_out, make, random_input
+from compare import assert_matches_reference, results
 
 import dyrelu_cuda as dy
 from dyrelu_cuda import functional
@@ -35,6 +38,21 @@ def test_samples_taken_in_several_blocks(device, name, layout):
     shape = (16, 16, 81, 81)
     x = random_input(shape, layout, device, torch.float64)
     assert_matches_reference(make(name, shape, device, torch.float64), x)
+
+
+@both_layouts
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("shape", [(5, 96, 96, 96), (5, 99, 97, 97)], ids=["aligned", "odd"])
+@pytest.mark.parametrize("name", ["swish", "swish_channel_beta", "dyrelu_c", "bn_swish"])
+def test_streamed_stores_give_the_same_bits(name, shape, dtype, layout, request):
+    """Outputs bypass the cache where they are large for the number of threads."""
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    x = laid_out(torch.randn(shape, dtype=dtype), layout)
+    module, grad, outcomes = make(name, shape, dtype=dtype), x.flip(0), []
+    for threads in (1, 10):
+        torch.set_num_threads(threads)
+        outcomes.append(results(copy.deepcopy(module), x, grad))
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
 
 
 @both_layouts

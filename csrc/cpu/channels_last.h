@@ -95,7 +95,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
         DYRELU_UNROLL
         for (int j = 0; j < P::kSums - P::kDerivedSums; ++j) totals[v][j] = sums[j];
       };
-      for (int v = 0; v < cover.whole; ++v) apply(v, v * kLanes<W>, AllLanes{});
+      for (int v = 0; v < cover.whole; ++v) apply(v, v * kLanes<W>, streams.whole);
       if (cover.has_tail) apply(cover.whole, cover.tail_start, cover.tail_count);
 
       if constexpr (P::kSumsPositions) {

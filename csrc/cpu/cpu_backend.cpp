@@ -28,6 +28,9 @@ namespace {
 constexpr int64_t kElementsPerThread = 32768, kFoldTermsPerThread = 4096,
                   kProductStepsPerThread = 1024, kSoftmaxTermsPerThread = 8192;
 
+// More than a thread's share of the caches on most processors.
+constexpr int64_t kCacheBytesPerThread = 12 << 20;
+
 template <class W, class Step>
 void fold_outputs(const Step step, int64_t first, int64_t last) {
   const FoldExtent extent = step.extent;
@@ -55,6 +58,8 @@ Unsummed sweep(const Sweep& whole, Workspace& workspace) {
   const Tiling tiling(whole.shape, kernel.sums_positions);
   const int64_t grain = ceil_div(kElementsPerThread, whole.shape.elements() / tiling.count());
   Sweep s = whole;
+  s.outgrows_cache =
+      (s.grad ? 3 : 2) * s.tensor_bytes > kCacheBytesPerThread * at::get_num_threads();
   const Unsummed unsummed = split_sums(s, kernel.sums, tiling.parts, workspace);
   at::parallel_for(0, tiling.count(), grain,
                    [&](int64_t first, int64_t last) { kernel.run(s, tiling, first, last); });

@@ -20,17 +20,23 @@ struct Streams {
 
   const T *x, *grad;
   T* out;
+  const AllLanes whole;
 
   explicit DYRELU_INLINE Streams(const Sweep& s)
       : x(static_cast<const T*>(s.x)),
         grad(static_cast<const T*>(s.grad)),
-        out(static_cast<T*>(s.out)) {}
+        out(static_cast<T*>(s.out)),
+        whole{P::kWrites && s.outgrows_cache && can_stream(s)} {}
+
+  DYRELU_INLINE ~Streams() {
+    if (whole.streamed) finish_streaming();
+  }
 
   // The output too: fetching the inputs alone is slower than fetching nothing.
   DYRELU_INLINE void prefetch(int64_t at) const {
     __builtin_prefetch(ahead(x, at));
     if constexpr (P::kReadsGrad) __builtin_prefetch(ahead(grad, at));
-    if (writes()) __builtin_prefetch(ahead(out, at), 1);
+    if (writes() && !whole.streamed) __builtin_prefetch(ahead(out, at), 1);
   }
 
   // Takes kCount vectors, `step` elements apart. `in` brings the inputs that go by position.
@@ -55,6 +61,15 @@ struct Streams {
   }
 
  private:
+  // Every vector must be aligned, and each cache line be filled at one go.
+  static bool can_stream(const Sweep& s) {
+    const Shape& shape = s.shape;
+    const int64_t row = shape.channels_last ? shape.channels : shape.positions;
+    const bool aligned = uintptr_t(s.out) % sizeof(Stored<T>) == 0 &&
+                         (row % kLanes<Wide<T>> == 0 || row == shape.elements());
+    return kCanStream && aligned && (!shape.channels_last || sizeof(Stored<T>) == 64);
+  }
+
   DYRELU_INLINE bool writes() const { return P::kWrites && (P::kSums == 0 || out); }
 
   static DYRELU_INLINE const void* ahead(const T* base, int64_t at) {

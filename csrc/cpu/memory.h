@@ -96,8 +96,16 @@ struct Convert<Float16> {
 #endif
 };
 
+#ifdef DYRELU_X86
+constexpr bool kCanStream = true;
+#else
+constexpr bool kCanStream = false;
+#endif
+
 // A count of lanes that is known to be all of them.
-struct AllLanes {};
+struct AllLanes {
+  bool streamed = false;  // an aligned store that goes past the caches, without reading its line
+};
 
 template <class T>
 DYRELU_INLINE Vector<Wide<T>> load(const T* from, AllLanes) {
@@ -107,9 +115,30 @@ DYRELU_INLINE Vector<Wide<T>> load(const T* from, AllLanes) {
 }
 
 template <class T>
-DYRELU_INLINE void store(T* to, Vector<Wide<T>> wide, AllLanes) {
-  const Stored<T> stored = Convert<T>::narrow(wide);
+DYRELU_INLINE void write(T* to, Stored<T> stored, [[maybe_unused]] AllLanes lanes) {
+#ifdef DYRELU_X86
+  if (lanes.streamed) {
+    if constexpr (sizeof stored == 16) _mm_stream_si128((__m128i*)to, __m128i(stored));
+    if constexpr (sizeof stored == 32) _mm256_stream_si256((__m256i*)to, __m256i(stored));
+#ifdef __AVX512F__
+    if constexpr (sizeof stored == 64) _mm512_stream_si512((__m512i*)to, __m512i(stored));
+#endif
+    return;
+  }
+#endif
   std::memcpy(to, &stored, sizeof stored);
+}
+
+// Other threads see streamed stores only after this.
+DYRELU_INLINE void finish_streaming() {
+#ifdef DYRELU_X86
+  _mm_sfence();
+#endif
+}
+
+template <class T>
+DYRELU_INLINE void store(T* to, Vector<Wide<T>> wide, AllLanes lanes) {
+  write(to, Convert<T>::narrow(wide), lanes);
 }
 
 // These touch the first `count` elements only; the other lanes load as 0.
@@ -174,8 +203,8 @@ DYRELU_INLINE void store_group<2>(BFloat16* to, int64_t step, const Vector<float
                                   AllLanes all) {
   if (__builtin_expect(_kortestz_mask16_u8(subnormals(wide[0]), subnormals(wide[1])), 1)) {
     const auto both = __m512i(_mm512_cvtne2ps_pbh(wide[1], wide[0]));
-    _mm256_storeu_epi16(to, _mm512_castsi512_si256(both));
-    _mm256_storeu_epi16(to + step, _mm512_extracti64x4_epi64(both, 1));
+    write(to, Stored<BFloat16>(_mm512_castsi512_si256(both)), all);
+    write(to + step, Stored<BFloat16>(_mm512_extracti64x4_epi64(both, 1)), all);
   } else {
     store(to, wide[0], all);
     store(to + step, wide[1], all);

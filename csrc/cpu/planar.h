@@ -57,9 +57,9 @@ void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64
       }
       int v = 0;
       for (; v + kGroup <= cover.whole; v += kGroup)
-        apply(Group<kGroup>{}, v, v * kLanes<W>, AllLanes{});
+        apply(Group<kGroup>{}, v, v * kLanes<W>, streams.whole);
       DYRELU_NO_UNROLL
-      for (; v < cover.whole; ++v) apply(Group<1>{}, v, v * kLanes<W>, AllLanes{});
+      for (; v < cover.whole; ++v) apply(Group<1>{}, v, v * kLanes<W>, streams.whole);
 
       if constexpr (P::kSums > 0) {
         P::finish(p, sums);

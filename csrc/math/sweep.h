@@ -55,6 +55,8 @@ struct Sweep {
   const void* x = nullptr;
   const void* grad = nullptr;
   void* out = nullptr;
+  int64_t tensor_bytes = 0;     // of each, even where this sweep is a slice
+  bool outgrows_cache = false;  // set by the back end: `out` would not stay there for its reader
 
   // A one-parameter activation reads `slopes`, or `constant` if there are none. MaxAffine's
   // coefficients are base + scale * entry, so that it can read DY-ReLU's gate directly.

@@ -148,6 +148,7 @@ class Frame {
     s.dtype = dtype_;
     s.shape = shape_;
     s.x = x_.const_data_ptr();
+    s.tensor_bytes = x_.nbytes();
     s.per_position = 1.0 / shape_.positions;
     return s;
   }
