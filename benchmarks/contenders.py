@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -22,6 +23,7 @@ CONTENDERS = {
     "relu": "the same layer or model with the stock ReLU in place of DY-ReLU",
     "relu_compiled": "`torch.compile` of BatchNorm and ReLU",
     "silu": "a bare call of `F.silu`",
+    "floor": "our kernels with next to no arithmetic: leaky ReLU alone, ReLU after BatchNorm",
     "copy": "a copy of the input into memory that is already allocated",
 }
 
@@ -49,6 +51,7 @@ def build_contenders(cell: Cell) -> dict[str, Contender]:
     entrants: dict[str, Contender] = {form: build_layer(cell, form) for form in ("ours", "eager")}
     if cell.suite == "overhead":
         return entrants | {"silu": F.silu}
+    entrants["floor"] = build_floor(cell)
     if cell.op in (*DYRELU, "max_affine"):
         entrants["permute"] = build_layer(cell, "permute")
     if cell.k:
@@ -64,6 +67,13 @@ def build_contenders(cell: Cell) -> dict[str, Contender]:
 def compiled(module: Contender) -> Contender:
     # With fullgraph, a graph break or the recompile limit is an error, not a quiet eager run.
     return torch.compile(module, fullgraph=True, dynamic=False)
+
+
+def build_floor(cell: Cell) -> Contender:
+    """The least that any kernel for `cell.op` must do: allocate, read, write, and be called."""
+    if cell.op in NORM:
+        return dyrelu_cuda.BatchNormAct(*build_layer(cell, "relu").children())
+    return partial(dyrelu_cuda.functional.leaky_relu, slope=0.5)
 
 
 def build_layer(cell: Cell, form: str) -> nn.Module:
@@ -114,8 +124,13 @@ def build_models(cell: Cell) -> dict[str, Contender]:
     import torchvision  # Slow to import, and only this suite needs it.
 
     stock = torchvision.models.get_model(cell.op)
+    floor = copy.deepcopy(stock)
+    for name, module in list(floor.named_modules()):
+        if isinstance(module, nn.SiLU):
+            floor.set_submodule(name, nn.ReLU())
+    floor = dyrelu_cuda.fuse(floor)
     if cell.op == "efficientnet_b0":
-        return {"ours": dyrelu_cuda.fuse(copy.deepcopy(stock)), "eager": stock}
+        return {"ours": dyrelu_cuda.fuse(copy.deepcopy(stock)), "eager": stock, "floor": floor}
 
     def with_dyrelu(form: str) -> nn.Module:
         return dyrelu_cuda.replace_activations(
@@ -126,7 +141,7 @@ def build_models(cell: Cell) -> dict[str, Contender]:
         )
 
     ours = dyrelu_cuda.fuse(with_dyrelu("ours"))
-    return {"ours": ours, "eager": with_dyrelu("eager"), "relu": stock}
+    return {"ours": ours, "eager": with_dyrelu("eager"), "relu": stock, "floor": floor}
 
 
 @torch.no_grad()

@@ -39,7 +39,7 @@ def describe_row(row: Row) -> str:
 
 
 def speedup_table(rows: Iterable[Row]) -> str:
-    peers = [name for name in CONTENDERS if name not in ("ours", "copy")]
+    peers = [name for name in CONTENDERS if name not in ("ours", "floor", "copy")]
     return markdown(
         [
             {"Suite": suite, "Op": op, "Mode": mode, "Cells": len(group)}
@@ -47,6 +47,7 @@ def speedup_table(rows: Iterable[Row]) -> str:
             | {
                 "Lead": mean_of(map(Row.lead, group)),
                 "Worst lead": min(filter(None, map(Row.lead, group)), default=None),
+                "Floor share": mean_of(row.speedup("floor") for row in group),
                 "Copy share": mean_of(map(Row.copy_share, group)),
                 "Memory over eager": mean_of(row.kept("eager") for row in group),
             }
@@ -73,11 +74,21 @@ def target_table(run: Run) -> str:
                 "Cells": len(scores),
                 "Mean": f"{mean:.2f}x" + (f" ({sign} {target.mean})" if target.mean else ""),
                 "Worst": f"{worst:.2f}x" + (f" ({sign} {target.worst})" if target.worst else ""),
+                "Limit": describe_limit(scores, worst_row) if target.metric.has_limit else None,
                 "Target": "met" if target.is_met(mean, worst) else "**missed**",
                 "Worst cell": str(worst_row.cell),
             }
         )
     return markdown(lines)
+
+
+def describe_limit(scores: Sequence[tuple[float, Row]], worst: Row) -> str | None:
+    """What `floor` scores in our place: as a mean, and in our worst cell."""
+    limits = [(score / share, row) for score, row in scores if (share := row.speedup("floor"))]
+    if len(limits) < len(scores):
+        return None
+    in_worst = next(limit for limit, row in limits if row is worst)
+    return f"{geometric_mean(limit for limit, _ in limits):.2f}x, {in_worst:.2f}x"
 
 
 def loss_table(rows: Iterable[Row]) -> str:

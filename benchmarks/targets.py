@@ -15,10 +15,13 @@ class Metric:
     name: str
     read: Callable[[Row], float | None]
     lower_is_better: bool = False
+    has_limit: bool = False  # Whether it is a speed, which the `floor` contender bounds.
 
 
 def speed(*peers: str) -> Metric:
-    return Metric(f"speed over {' and '.join(peers)}", lambda row: row.speedup(*peers))
+    return Metric(
+        f"speed over {' and '.join(peers)}", lambda row: row.speedup(*peers), has_limit=True
+    )
 
 
 def memory(peer: str | None = None) -> Metric:

@@ -138,6 +138,12 @@ def test_a_target_needs_its_mean_its_worst_cell_and_all_its_peers():
     assert verdicts(row(ours=1, eager=20)) == []
 
 
+def test_the_limit_is_the_floors_score_as_a_mean_and_in_our_worst_cell():
+    rows = [row(ours=1, eager=18, floor=1), row(ours=4, eager=8, floor=1)]
+    assert "12.00x, 8.00x" in tables.target_table(Run(SETTING, [], rows))
+    assert "Limit" not in tables.target_table(Run(SETTING, [], [*rows, row(ours=1, eager=2)]))
+
+
 def test_report_shows_losses_and_the_huge_page_share(tmp_path):
     lost = replace(CELL, layout="channels_last")
     usual = [row(ours=1, eager=9, compiled=6), row(lost, ours=2, compiled=1)]
