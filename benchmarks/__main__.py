@@ -51,6 +51,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--no-compile", action="store_true", help="leave out the torch.compile peers: much quicker")
     add("--cuda-graphs", action="store_true", help="time replays of captured graphs")
     add("--budget", type=float, default=0.5, help="seconds for each cell and mode (default: 0.5)")
+    add("--rounds", type=int, default=5, help="the fewest for each cell and mode (default: 5)")
     add("--out", type=Path, default=Path("results/benchmark.json"), help="default: %(default)s")
     return parser
 
@@ -83,6 +84,8 @@ def main(argv: list[str]) -> int:
     parser = build_parser()
     args = parser.parse_args(argv)
     chosen = select_cells(parser, args)
+    if args.rounds < 1:
+        parser.error("--rounds must be at least 1")
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda needs a GPU, and torch sees none")
     if args.cuda_graphs and args.device != "cuda":
@@ -102,7 +105,7 @@ def main(argv: list[str]) -> int:
     try:
         for cell in tqdm(chosen, unit="cell", disable=None):
             try:
-                rows = measure(cell, device, names, args.budget, args.cuda_graphs)
+                rows = measure(cell, device, names, args.budget, args.rounds, args.cuda_graphs)
             except Exception:  # One broken cell must not cost the rest of a long run.
                 run.failures.append(f"{cell.suite}: {cell}")
                 tqdm.write(f"{cell} failed:\n{traceback.format_exc()}")

@@ -60,7 +60,12 @@ class Trial:
 
 
 def measure(
-    cell: Cell, device: torch.device, names: Collection[str], budget: float, graphs: bool
+    cell: Cell,
+    device: torch.device,
+    names: Collection[str],
+    budget: float,
+    rounds: int,
+    graphs: bool,
 ) -> list[Row]:
     """One row for each mode of the cell's suite, with the contenders in `names`."""
     torch.compiler.reset()  # Forget earlier shapes; Inductor's disk cache stays.
@@ -98,7 +103,7 @@ def measure(
                 else timing.cuda_sampler(step, device, graphs)
                 for name, step in steps.items()
             }
-            seconds = timing.interleaved_medians(samplers, budget)
+            seconds = timing.interleaved_medians(samplers, budget, rounds)
         rows.append(Row(cell, mode, x.nbytes, seconds, kept_bytes if mode == "training" else {}))
     return rows
 

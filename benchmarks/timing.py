@@ -10,10 +10,8 @@ import torch
 Step = Callable[[], object]
 Sampler = Callable[[], float]  # Runs a step, and returns the seconds that one call took.
 
-MIN_ROUNDS = 5
 MIN_HOST_SAMPLE_SECONDS = 1e-3
 SLOW_FACTOR = 5
-SLOW_ROUNDS = 2
 
 
 def host_sampler(step: Step, device: torch.device) -> Sampler:
@@ -60,22 +58,24 @@ def cuda_sampler(step: Step, device: torch.device, graphs: bool) -> Sampler:
     return sample
 
 
-def interleaved_medians(samplers: dict[str, Sampler], budget: float) -> dict[str, float]:
-    """Median seconds of each, over rounds that last `budget` seconds, and MIN_ROUNDS at least.
+def interleaved_medians(
+    samplers: dict[str, Sampler], budget: float, rounds: int
+) -> dict[str, float]:
+    """Median seconds of each, over at least `rounds` rounds and `budget` seconds.
 
-    One that is far slower than the first and has used up half the budget sits out later rounds.
+    One that is far slower than the first stops after a third of the rounds and half the budget.
     """
     samples: dict[str, list[float]] = {name: [] for name in samplers}
     first = next(iter(samples.values()))
 
     def sits_out(own: list[float]) -> bool:
-        costly = len(own) >= SLOW_ROUNDS and sum(own) > budget / 2
+        costly = len(own) >= rounds / 3 and sum(own) > budget / 2
         return costly and min(own) > SLOW_FACTOR * median(first)
 
     # Shuffled, since each inherits the caches and the heap from the one before it.
     rng = random.Random(0)
     deadline = time.perf_counter() + budget
-    while len(first) < MIN_ROUNDS or time.perf_counter() < deadline:
+    while len(first) < rounds or time.perf_counter() < deadline:
         for name in rng.sample(list(samplers), len(samplers)):
             if not sits_out(samples[name]):
                 samples[name].append(samplers[name]())

@@ -94,7 +94,7 @@ def test_contenders_take_turns_and_a_slow_one_sits_out():
         "b": sampler("b", 3, 3, 3, 3, 3),
         "c": sampler("c", 50, 70),
     }
-    assert timing.interleaved_medians(samplers, budget=0) == {"a": 2, "b": 3, "c": 60}
+    assert timing.interleaved_medians(samplers, budget=0, rounds=5) == {"a": 2, "b": 3, "c": 60}
     rounds = [calls[:3], calls[3:6], calls[6:8], calls[8:10], calls[10:]]
     assert ["".join(sorted(names)) for names in rounds] == ["abc", "abc", "ab", "ab", "ab"]
 
