@@ -24,7 +24,7 @@ LOCAL_MEMORY = re.compile(r"\b(LDL|STL)\b")
 WIDE_LOAD, WIDE_STORE = re.compile(r"\bLDG\S*\.128"), re.compile(r"\bSTG\S*\.128")
 DIVISION = re.compile(r"\bI2F\S*\.RP\b")  # how every integer division starts
 # With more than two pieces, channels-last takes fewer channels a thread to stay in registers.
-NARROW_BY_DESIGN = re.compile(r"channels_last_kernel<.*MaxAffine<[48]>")
+NARROW_BY_DESIGN = re.compile(r"channels_last_kernel<.*MaxAffine<[348]>")
 SUMS_ONLY = re.compile(r"Pool<|Moments|Backward<dyrelu::MaxAffine<\d>, \(dyrelu::Fusion\)1>")
 
 Code = list[tuple[int, str]]

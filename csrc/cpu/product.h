@@ -28,17 +28,20 @@ class ProductTile {
   }
 
   void run() {
-    if (p_.right.stride == 1 && columns_ == kColumns) {
-      multiply_across_columns([](int) { return AllLanes{}; });
-    } else if (p_.right.stride == 1) {
-      multiply_across_columns([&](int v) { return lanes_in(v); });
+    const auto with_count = [&](auto use) {
+      columns_ == kColumns ? use([](int) { return AllLanes{}; })
+                           : use([&](int v) { return lanes_in(v); });
+    };
+    if (p_.right.stride == 1) {
+      with_count([&](auto count) {
+        rows_ <= 2 ? multiply_across_columns<2>(count) : multiply_across_columns<kRows>(count);
+      });
     } else if (rows_ == 1) {
       multiply_along_depth<1, kRows>(0);
     } else {
       for (int r = 0; r < rows_; r += 4) multiply_along_depth<4, kRows / 2>(r);
     }
-    columns_ == kColumns ? finish([](int) { return AllLanes{}; })
-                         : finish([&](int v) { return lanes_in(v); });
+    with_count([&](auto count) { finish(count); });
   }
 
  private:
@@ -46,23 +49,23 @@ class ProductTile {
 
   int lanes_in(int v) const { return std::clamp(columns_ - v * kLanes<W>, 0, kLanes<W>); }
 
-  template <class Count>
+  template <int kHeight, class Count>
   void multiply_across_columns(Count count) {
-    V totals[kRows][kVectors] = {};
+    V totals[kHeight][kVectors] = {};
     const W* right = p_.right.values.as<W>() + column_;
     for (int64_t k = 0; k < p_.depth; ++k, right += p_.right.depth_stride) {
       DYRELU_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         const V b = load(right + v * kLanes<W>, count(v));
         DYRELU_UNROLL
-        for (int r = 0; r < kRows; ++r) {
+        for (int r = 0; r < kHeight; ++r) {
           totals[r][v] =
               mul_add(Math<V>::splat(left_[r][k * p_.left.depth_stride]), b, totals[r][v]);
         }
       }
     }
     DYRELU_UNROLL
-    for (int i = 0; i < kRows * kVectors; ++i) {
+    for (int i = 0; i < kHeight * kVectors; ++i) {
       store(&totals_[i / kVectors][i % kVectors * kLanes<W>], totals[i / kVectors][i % kVectors],
             AllLanes{});
     }

@@ -282,6 +282,6 @@ struct TypeList {};
 
 // Every activation that has kernels. A K between two of these runs on the next one up.
 using Activations = TypeList<Swish, SiLU, LiSHT, Mish, HardSigmoid, HardSwish, LeakyReLU, ReLU,
-                             ReLU6, MaxAffine<2>, MaxAffine<4>, MaxAffine<8>>;
+                             ReLU6, MaxAffine<2>, MaxAffine<3>, MaxAffine<4>, MaxAffine<8>>;
 
 }  // namespace dyrelu
