@@ -13,6 +13,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
   using W = Wide<T>;
   using V = Vector<W>;
   constexpr int kParameters = room_for(P::kParameters), kSums = room_for(P::kSums);
+  constexpr int kRunningSums = P::kSums - P::kDerivedSums;
   constexpr int kVectors = kMaxInterleavedChannels / kLanes<W>;
   constexpr int kBlock = 32, kSummedTogether = 8;
   constexpr int kGroup = Streams<P, T>::kGroup;
@@ -55,6 +56,7 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
       const int block = std::min(rows, tile.positions - done);
       const int64_t position = tile.sample * positions + tile.position + done;
       V position_sums[kBlock];
+      if constexpr (P::kSumsPositions) std::fill_n(position_sums, block, V{});
       // The block is read a column at a time, but the next one is fetched in memory's order.
       int64_t upcoming = (position + rows) * channels + tile.channel;
 
@@ -63,37 +65,17 @@ void sweep_channels_last(const Sweep& sweep, const Tiling& tiling, int64_t first
         DYRELU_UNROLL
         for (int j = 0; j < P::kParameters; ++j) p[j] = staged[v][j];
         DYRELU_UNROLL
-        for (int j = 0; j < P::kSums - P::kDerivedSums; ++j) sums[j] = totals[v][j];
-        const auto apply_group = [&](auto group, int first) __attribute__((always_inline)) {
-          constexpr int kCount = group;
-          Inputs<V> in[kCount] = {};
-          V terms[kCount];
-          DYRELU_UNROLL
-          for (int i = 0; i < kCount; ++i) {
-            if constexpr (P::kReadsAttention)
-              in[i].attention = limit_attention(s, spread<V>(s.attention, position + first + i));
-            if constexpr (P::kReadsScoreGrad)
-              in[i].score_grad = spread<V>(s.score_grad, position + first + i);
-          }
-          streams.prefetch(upcoming);
-          upcoming += kCount * kLanes<W>;
-          streams.template apply<kCount>((position + first) * channels + tile.channel + at,
-                                         channels, count, in, p, sums, terms);
-          DYRELU_UNROLL
-          for (int i = 0; i < kCount * P::kSumsPositions; ++i) {
-            if (v == cover.whole) terms[i] = cover.tail_is_new > 0 ? terms[i] : V{};
-            position_sums[first + i] = v ? position_sums[first + i] + terms[i] : terms[i];
-          }
-        };
-        int i = 0;
-        if constexpr (std::is_same_v<decltype(count), AllLanes>) {
-          DYRELU_NO_UNROLL
-          for (; i + kGroup <= block; i += kGroup) apply_group(Group<kGroup>{}, i);
-        }
-        DYRELU_NO_UNROLL
-        for (; i < block; ++i) apply_group(Group<1>{}, i);
+        for (int j = 0; j < kRunningSums; ++j) sums[j] = totals[v][j];
+        streams.run(
+            block, count, position * channels + tile.channel + at, channels, upcoming, p, sums,
+            [&](Array table, int i) { return spread<V>(table, position + i); },
+            [&](int i, V term) {
+              if (v == cover.whole) term = cover.tail_is_new > 0 ? term : V{};
+              position_sums[i] += term;
+            });
+        upcoming += block * kLanes<W>;
         DYRELU_UNROLL
-        for (int j = 0; j < P::kSums - P::kDerivedSums; ++j) totals[v][j] = sums[j];
+        for (int j = 0; j < kRunningSums; ++j) totals[v][j] = sums[j];
       };
       for (int v = 0; v < cover.whole; ++v) apply(v, v * kLanes<W>, streams.whole);
       if (cover.has_tail) apply(cover.whole, cover.tail_start, cover.tail_count);

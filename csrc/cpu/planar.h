@@ -13,7 +13,6 @@ void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64
   using W = Wide<T>;
   using V = Vector<W>;
   constexpr int kParameters = room_for(P::kParameters), kSums = room_for(P::kSums);
-  constexpr int kGroup = Streams<P, T>::kGroup;
   const Sweep s = sweep;  // a copy that no store can alias
   const Streams<P, T> streams(s);
   const int64_t channels = s.shape.channels, positions = s.shape.positions;
@@ -30,36 +29,22 @@ void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64
       P::load(s, tile.sample, c, p);
 
       const int64_t row = (tile.sample * channels + c) * positions + tile.position;
-      const auto apply = [&](auto group, int vector, int at,
-                             auto count) __attribute__((always_inline)) {
-        constexpr int kCount = group;
-        Inputs<V> in[kCount] = {};
-        V terms[kCount];
-        DYRELU_UNROLL
-        for (int i = 0; i < kCount; ++i) {
-          const int64_t position = first_position + at + i * kLanes<W>;
-          if constexpr (P::kReadsAttention)
-            in[i].attention = limit_attention(s, load(s.attention.as<W>() + position, count));
-          if constexpr (P::kReadsScoreGrad) {
-            in[i].score_grad = load(s.score_grad.as<W>() + position, count);
-          }
-        }
-        streams.prefetch(row + at);
-        streams.template apply<kCount>(row + at, kLanes<W>, count, in, p, sums, terms);
-        DYRELU_UNROLL
-        for (int i = 0; i < kCount * P::kSumsPositions; ++i) position_sums[vector + i] += terms[i];
+      const auto run = [&](int vectors, auto count, int at,
+                           V* totals) __attribute__((always_inline)) {
+        streams.run(
+            vectors, count, row + at, kLanes<W>, row + at, p, sums,
+            [&](Array table, int i) {
+              return load(table.as<W>() + first_position + at + i * kLanes<W>, count);
+            },
+            [&](int i, V term) { totals[i] += term; });
       };
       // The tail goes first, while clearing its repeated lanes clears nothing else.
       if (cover.has_tail) {
-        apply(Group<1>{}, cover.whole, cover.tail_start, cover.tail_count);
+        run(1, cover.tail_count, cover.tail_start, position_sums + cover.whole * P::kSumsPositions);
         DYRELU_UNROLL
         for (int j = 0; j < P::kSums; ++j) sums[j] = cover.tail_is_new > 0 ? sums[j] : V{};
       }
-      int v = 0;
-      for (; v + kGroup <= cover.whole; v += kGroup)
-        apply(Group<kGroup>{}, v, v * kLanes<W>, streams.whole);
-      DYRELU_NO_UNROLL
-      for (; v < cover.whole; ++v) apply(Group<1>{}, v, v * kLanes<W>, streams.whole);
+      run(cover.whole, streams.whole, 0, position_sums);
 
       if constexpr (P::kSums > 0) {
         P::finish(p, sums);
