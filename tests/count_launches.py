@@ -40,7 +40,7 @@ def count(kernels, name, shape, layout, dtype):
         "Launches": f"{forward} + {len(launches) - forward}",
         "Passes": f"{sum(moved) / x.nbytes:.2f}",
         "In 16-byte accesses": f"{sum(wide) / sum(moved):.0%}",
-        "Blocks": f"{min(blocks)} to {max(blocks)}",
+        "Blocks": " to ".join(map(str, sorted({min(blocks), max(blocks)}))),
         "Active threads": f"{sum(active) / sum(threads):.0%}",
     }
 
