@@ -5,7 +5,6 @@ A call is `(op, tensors, numbers)`. The functions here encode a user's arguments
 """
 
 from collections.abc import Sequence
-from math import inf
 from typing import NamedTuple
 
 import torch.nn.functional as F
@@ -63,16 +62,16 @@ def dyrelu(
     check.pieces(k)
     if len(init_intercepts) != k:
         raise ValueError(f"init_intercepts must have k={k} values, got {len(init_intercepts)}")
-    numbers = [lambda_a, lambda_b, temperature, divisor, *init_slopes, *init_intercepts]
-    for i, value in enumerate(numbers):
-        if type(value) is not float or not -inf < value < inf:  # The usual case needs no call.
-            names = ["lambda_a", "lambda_b", "temperature", "divisor"]
-            names += ["init_slopes"] * k + ["init_intercepts"] * k
-            numbers[i] = check.number(names[i], value)
-    if temperature <= 0 or divisor <= 0:
-        check.positive("temperature", temperature)
-        check.positive("divisor", divisor)
-    return "dyrelu", weights, [1.0 if gate == "hard" else 0.0, *numbers]
+    numbers = [
+        1.0 if gate == "hard" else 0.0,
+        check.number("lambda_a", lambda_a),
+        check.number("lambda_b", lambda_b),
+        check.positive("temperature", temperature),
+        check.positive("divisor", divisor),
+        *[check.number("init_slopes", value) for value in init_slopes],
+        *[check.number("init_intercepts", value) for value in init_intercepts],
+    ]
+    return "dyrelu", weights, numbers
 
 
 def run_reference(x: Tensor, call: Call) -> Tensor:

@@ -183,6 +183,13 @@ DYRELU_INLINE void store(T* to, Vector<Wide<T>> wide, int count) {
 }
 #endif
 
+// Calls visit(at, count) on each vector from `at` to `end`. Only the last may be partial.
+template <class W, class Visitor>
+DYRELU_INLINE void for_each_vector(int64_t at, int64_t end, Visitor visit) {
+  for (; at + kLanes<W> <= end; at += kLanes<W>) visit(at, AllLanes{});
+  if (at < end) visit(at, int(end - at));
+}
+
 // How many vectors it pays to store at once.
 template <class T>
 constexpr int kStoredTogether = 1;

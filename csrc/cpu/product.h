@@ -95,9 +95,7 @@ class ProductTile {
             totals[r * kWidth + j] = mul_add(a, b[j], totals[r * kWidth + j]);
         }
       };
-      int64_t k = 0;
-      for (; k + kLanes<W> <= p_.depth; k += kLanes<W>) accumulate(k, AllLanes{});
-      if (k < p_.depth) accumulate(k, int(p_.depth - k));
+      for_each_vector<W>(0, p_.depth, accumulate);
       W sums[kHeight][kWidth];
       sum_lanes<kHeight * kWidth, W>(totals, reinterpret_cast<W*>(sums));
       DYRELU_UNROLL

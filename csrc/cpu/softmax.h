@@ -20,7 +20,7 @@ class SoftmaxRow {
 
   W largest() const {
     V tops = Math<V>::splat(values_[0]);
-    for_each_vector(0, positions_, [&](int64_t at, auto count) {
+    for_each_vector<W>(0, positions_, [&](int64_t at, auto count) {
       tops = Math<V>::at_least(tops, padded(load(values_ + at, count), count, tops));
     });
     W top = tops[0];
@@ -34,7 +34,7 @@ class SoftmaxRow {
     double total = 0;
     for (int64_t first = 0; first < positions_; first += kRun) {
       V sums{};
-      for_each_vector(first, std::min(first + kRun, positions_), [&](int64_t at, auto count) {
+      for_each_vector<W>(first, std::min(first + kRun, positions_), [&](int64_t at, auto count) {
         sums += padded(f(load(values_ + at, count), load(attention_ + at, count)), count, V{});
       });
       W part;
@@ -46,18 +46,12 @@ class SoftmaxRow {
 
   template <class F>
   void replace(F f) const {
-    for_each_vector(0, positions_, [&](int64_t at, auto count) {
+    for_each_vector<W>(0, positions_, [&](int64_t at, auto count) {
       store(values_ + at, f(load(values_ + at, count), load(attention_ + at, count)), count);
     });
   }
 
  private:
-  template <class Visitor>
-  static DYRELU_INLINE void for_each_vector(int64_t at, int64_t end, Visitor visit) {
-    for (; at + kLanes<W> <= end; at += kLanes<W>) visit(at, AllLanes{});
-    if (at < end) visit(at, int(end - at));
-  }
-
   static V padded(V v, AllLanes, V) { return v; }
   static V padded(V v, int count, V padding) { return lane_numbers<W>() < W(count) ? v : padding; }
 

@@ -24,6 +24,12 @@ struct Curve {
 // Beyond this a gate's slope is below rounding, so x can be clamped to keep 0 * inf out.
 constexpr double kSaturated = 1000;
 
+// The slope of x * gate(x), for a gate that is flat beyond kSaturated.
+template <class V>
+DYRELU_INLINE V gated_slope(V x, Curve<V> gate) {
+  return mul_add(clamp(x, -kSaturated, kSaturated), gate.slope, gate.value);
+}
+
 // x * factor, which is 0 if the factor is, even for an infinite x.
 template <class V>
 DYRELU_INLINE V times(V x, V factor) {
@@ -94,8 +100,7 @@ struct SiLU : Activation {
   }
   template <class V>
   static DYRELU_INLINE V gradient(V x, V g, const V*, V*) {
-    const Curve<V> gate = curve(x);
-    return g * mul_add(clamp(x, -kSaturated, kSaturated), gate.slope, gate.value);
+    return g * gated_slope(x, curve(x));
   }
   template <class V>
   static DYRELU_INLINE Curve<V> curve(V x) {
@@ -121,8 +126,7 @@ struct Mish : Activation {
   }
   template <class V>
   static DYRELU_INLINE V gradient(V x, V g, const V*, V*) {
-    const Curve<V> gate = tanh_softplus_curve(x);
-    return g * mul_add(clamp(x, -kSaturated, kSaturated), gate.slope, gate.value);
+    return g * gated_slope(x, tanh_softplus_curve(x));
   }
 };
 

@@ -2,8 +2,7 @@
 //
 //   load(sweep, n, c, p)     fills the kParameters numbers that hold for a whole (n, c)
 //   apply(in, p, sums)       gives the element's results, and adds to the kSums sums of (n, c)
-//   finish(p, sums)          derives the last kDerivedSums of those, as a linear function of the
-//   rest
+//   finish(p, sums)          turns those into the sums to write, linearly; adds the kDerivedSums
 #pragma once
 
 #include "math/activations.h"
