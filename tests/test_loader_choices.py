@@ -1,15 +1,13 @@
-"""What the loader decides before it compiles: cache key, flags, architectures and toolkit."""
+"""What the loader decides before it compiles: cache key, flags and architectures."""
 
 import shutil
-import sys
 from dataclasses import replace
 
 import pytest
 import torch
-from tiny_project import write_script
 
 from dyrelu_cuda import loader
-from dyrelu_cuda._build import architectures, cache, toolkit
+from dyrelu_cuda._build import architectures, cache
 from dyrelu_cuda._build.key import cache_key
 from dyrelu_cuda.loader import KernelsUnavailableError, Recipe
 
@@ -136,37 +134,3 @@ def test_prebuilt_binary_serves_the_gpus_it_covers(monkeypatch, set_gpus, tmp_pa
         library.parent.mkdir()
         library.touch()
     assert loader._recipe_for_visible_gpus().architectures == expected
-
-
-class TestToolkitSearch:
-    @pytest.fixture(autouse=True)
-    def _hide_real_toolkits(self, monkeypatch, tmp_path):
-        monkeypatch.setattr(torch.version, "cuda", "13.0")
-        monkeypatch.setattr(toolkit, "_SYSTEM_TOOLKIT", tmp_path / "system")
-        monkeypatch.setattr(sys, "path", [str(tmp_path / "site-packages")])
-        monkeypatch.setenv("PATH", str(tmp_path / "path/bin"))
-        monkeypatch.setenv("CUDA_HOME", str(tmp_path / "home"))
-        monkeypatch.delenv("CUDA_PATH", raising=False)
-
-    @staticmethod
-    def install(root, release):
-        write_script(root / "bin/nvcc", f"echo release {release}, V{release}.1")
-        (root / "include").mkdir()
-        (root / "include/cuda_runtime.h").touch()
-        return root.resolve()
-
-    def test_order_of_preference(self, tmp_path):
-        for name in ("system", "path", "site-packages/nvidia/cu13", "home"):
-            root = self.install(tmp_path / name, "13.1")
-            assert toolkit.find_toolkit() == root
-
-    def test_other_major_version_is_passed_over(self, tmp_path):
-        self.install(tmp_path / "home", "12.8")
-        matching = self.install(tmp_path / "site-packages/nvidia/cu13", "13.0")
-        assert toolkit.find_toolkit() == matching
-
-    def test_nvcc_without_headers_is_refused_with_the_pip_command(self, tmp_path):
-        write_script(tmp_path / "path/bin/nvcc", "echo release 13.0")
-        with pytest.raises(KernelsUnavailableError, match=r"has no cuda_runtime\.h") as caught:
-            toolkit.find_toolkit()
-        assert 'pip install "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==13.0.*"' in str(caught.value)

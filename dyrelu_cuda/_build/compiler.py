@@ -2,10 +2,8 @@
 
 import json
 import os
-import re
 import shlex
 import shutil
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Iterable
@@ -13,19 +11,17 @@ from pathlib import Path
 
 from .architectures import gencode_flags
 from .errors import KernelsUnavailableError
+from .process import Command
 from .recipe import Recipe
 from .toolkit import find_toolkit
 
 _WORKER = Path(__file__).with_name("worker.py")
-_ERROR_LINE = re.compile(
-    r"^.*(\berror ?:|\bfatal +:|undefined (symbol|reference)).*$", re.MULTILINE
-)
 
 
 def compile_library(recipe: Recipe, folder: Path, log: Path) -> Path:
     """Builds in the empty `folder` and returns the library. Writes `log` if a compiler fails."""
     _check_recipe(recipe)
-    environment = os.environ | _host_environment(folder)
+    environment = _host_environment(folder)
     if recipe.needs_nvcc:
         environment |= _cuda_environment(folder)
     arguments = {
@@ -40,26 +36,16 @@ def compile_library(recipe: Recipe, folder: Path, log: Path) -> Path:
     sys_path = [str(Path(entry).absolute()) for entry in sys.path]
 
     print(f"dyrelu_cuda: compiling {recipe.name}, once, in {folder.parent}", file=sys.stderr)
-    worker = subprocess.run(
-        [sys.executable, str(_WORKER)],
-        input=json.dumps({"sys_path": sys_path, "arguments": arguments}).encode(),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        cwd=folder,
-        env=environment,
-        check=False,
-    )
-    if worker.returncode != 0:
-        log.write_bytes(worker.stdout)
-        error = _ERROR_LINE.search(worker.stdout.decode(errors="replace"))
-        cause = error[0].strip() if error else f"exit status {worker.returncode}"
+    request = json.dumps({"sys_path": sys_path, "arguments": arguments})
+    if failure := Command([sys.executable, _WORKER], environment, request).run(folder):
+        log.write_text(failure.output, errors="replace")
         cure = (
             "set CUDA_HOME to another toolkit, or CC to a compiler that this nvcc supports"
             if recipe.needs_nvcc
             else "set CXX to a recent GCC or Clang with OpenMP"
         )
         raise KernelsUnavailableError(
-            f"Compiling {recipe.name} failed ({cause}). "
+            f"Compiling {recipe.name} failed ({failure.cause}). "
             f"Read {log}; if the compiler is at fault, {cure}."
         )
     return folder / f"{recipe.name}.so"

@@ -1,24 +1,53 @@
-"""Finds a CUDA toolkit that matches torch."""
+"""Finds a CUDA toolkit that matches torch and works on this system."""
 
+import functools
 import os
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
+import threading
 from pathlib import Path
 
 import torch
 
 from .errors import KernelsUnavailableError
+from .process import Command
 
 _SYSTEM_TOOLKIT = Path("/usr/local/cuda")
+# The launch needs crt headers that match nvcc, and cuda_fp16.h needs CCCL's. pip can mix them up.
+_TRIAL_KERNEL = """
+#include <cuda_fp16.h>
+__global__ void fill(float* x) { *x = 1; }
+void launch(float* x) { fill<<<1, 1>>>(x); }
+"""
+_lock = threading.Lock()
 
 
 def find_toolkit() -> Path:
-    """The root of the first toolkit with torch's major CUDA version."""
+    """The root of the first toolkit that has torch's major CUDA version and compiles a kernel.
+
+    The search takes a second or more, so a process makes it once, whatever the outcome.
+    """
+    with _lock:
+        outcome = _search()
+    if isinstance(outcome, KernelsUnavailableError):
+        raise outcome.with_traceback(None)
+    return outcome
+
+
+def nvcc_command(root: Path) -> list[str]:
+    """This toolkit's nvcc with the host compiler in CC, which is how torch calls it."""
+    host_compiler = os.environ.get("CC")
+    return [str(root / "bin/nvcc"), *(["-ccbin", host_compiler] if host_compiler else [])]
+
+
+@functools.cache
+def _search() -> Path | KernelsUnavailableError:
     version = torch.version.cuda
     if version is None:
-        raise KernelsUnavailableError("This torch was built without CUDA. Install a CUDA build.")
+        return KernelsUnavailableError("This torch was built without CUDA. Install a CUDA build.")
     major = version.partition(".")[0]
     rejected = []
     for nvcc in _nvcc_candidates(major):
@@ -27,15 +56,29 @@ def find_toolkit() -> Path:
             rejected.append(f"{nvcc} does not run")
         elif release.partition(".")[0] != major:
             rejected.append(f"{nvcc} is CUDA {release}")
-        elif root := _root_of(nvcc):
-            return root
-        else:
+        elif (root := _root_of(nvcc)) is None:
             rejected.append(f"{nvcc} has no cuda_runtime.h")
+        elif error := _trial_error(root):
+            rejected.append(f"{nvcc} cannot compile a kernel ({error})")
+        else:
+            return root
     cause = "; ".join(rejected) or "there is no nvcc"
     cure = f"Install CUDA toolkit {version} and set CUDA_HOME to it"
-    if int(major) >= 13:  # Earlier wheels have no nvcc.
+    if "unsupported GNU version" in cause:
+        cure = "Set CC to a GCC that this nvcc supports"
+    elif int(major) >= 13:  # Earlier wheels have no nvcc.
         cure += f', or run: pip install "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]=={version}.*"'
-    raise KernelsUnavailableError(f"No toolkit matches torch's CUDA {version}: {cause}. {cure}")
+    return KernelsUnavailableError(f"No toolkit works with torch's CUDA {version}: {cause}. {cure}")
+
+
+def _trial_error(root: Path) -> str | None:
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "trial.cu").write_text(_TRIAL_KERNEL)
+        try:
+            failure = Command([*nvcc_command(root), "-c", "trial.cu"]).run(Path(folder))
+        except FileNotFoundError as error:  # A wrapper's toolkit may keep no nvcc in its bin/.
+            return str(error)
+    return failure.cause if failure else None
 
 
 def _nvcc_candidates(major: str) -> list[Path]:
