@@ -88,3 +88,14 @@ def test_a_process_tries_a_toolkit_once(tmp_path, status):
         with contextlib.suppress(KernelsUnavailableError):
             toolkit.find_toolkit()
     assert (tmp_path / "calls").read_text() == "trial\n"
+
+
+def test_conda_toolkit_is_called_where_its_nvcc_really_is(tmp_path):
+    root = tmp_path / "home/targets/x86_64-linux"
+    nvcc = write_script(
+        tmp_path / "home/bin/nvcc", f"echo release 13.0; echo '#$ TOP={root}'; ! [ -L \"$0\" ]"
+    )
+    install(root)
+    (root / "bin/nvcc").unlink()
+    (root / "bin/nvcc").symlink_to(nvcc)
+    assert toolkit.find_toolkit() == root

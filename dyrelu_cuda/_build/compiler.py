@@ -13,7 +13,7 @@ from .architectures import gencode_flags
 from .errors import KernelsUnavailableError
 from .process import Command
 from .recipe import Recipe
-from .toolkit import find_toolkit
+from .toolkit import find_toolkit, nvcc_of
 
 _WORKER = Path(__file__).with_name("worker.py")
 
@@ -102,10 +102,9 @@ def _cuda_environment(folder: Path) -> dict[str, str]:
     # pip's toolkit has no libcudart.so for the linker to find, only the versioned file.
     if runtime := next(root.glob("lib/libcudart.so.*"), None):
         (folder / "libcudart.so").symlink_to(runtime)
-    if _needs_quoting(str(root)):  # torch puts this path on the linker's command line unquoted.
-        (folder / "cuda").symlink_to(root)
-        return {"CUDA_HOME": "./cuda"}
-    return {"CUDA_HOME": str(root)}
+    (folder / "cuda").symlink_to(root)  # torch puts this path on a command line unquoted.
+    (nvcc,) = _quoted([str(nvcc_of(root))])
+    return {"CUDA_HOME": "./cuda", "PYTORCH_NVCC": os.environ.get("PYTORCH_NVCC", nvcc)}
 
 
 def _needs_quoting(word: str) -> bool:

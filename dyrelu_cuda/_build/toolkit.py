@@ -37,10 +37,15 @@ def find_toolkit() -> Path:
     return outcome
 
 
+def nvcc_of(root: Path) -> Path:
+    """Called through a link, such as conda's, nvcc does not find its own headers and tools."""
+    return (root / "bin/nvcc").resolve()
+
+
 def nvcc_command(root: Path) -> list[str]:
     """This toolkit's nvcc with the host compiler in CC, which is how torch calls it."""
     host_compiler = os.environ.get("CC")
-    return [str(root / "bin/nvcc"), *(["-ccbin", host_compiler] if host_compiler else [])]
+    return [str(nvcc_of(root)), *(["-ccbin", host_compiler] if host_compiler else [])]
 
 
 @functools.cache
