@@ -35,7 +35,6 @@ def recipe(tmp_path):
 @pytest.fixture
 def set_gpus(monkeypatch):
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
-    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_80", "sm_90a", "compute_120"])
     return lambda *gpus: monkeypatch.setattr(architectures, "visible_gpus", lambda: list(gpus))
 
 
@@ -78,7 +77,7 @@ def test_instruction_set_follows_torch(monkeypatch, capability, expected):
         ("", [], ()),
         ("", [(9, 0), (8, 6), (9, 0)], ("8.6", "9.0")),
         ("native", [(8, 9)], ("8.9",)),
-        ("", [(13, 0)], ("12.0+PTX",)),
+        ("", [(13, 0)], ("13.0",)),
         ("9.0+PTX; 7.5 8.0;", [(8, 6)], ("7.5", "8.0", "9.0+PTX")),
         ("Ampere", [], ("8.0", "8.6+PTX")),
     ],
@@ -89,14 +88,30 @@ def test_architectures(monkeypatch, set_gpus, variable, gpus, expected):
     assert loader.gpu_architectures() == expected
 
 
-def test_gencode_flags():
-    assert architectures.gencode_flags(["9.0a", "12.0+PTX"]) == [
-        "-gencode=arch=compute_90a,code=sm_90a",
-        "-gencode=arch=compute_120,code=sm_120",
-        "-gencode=arch=compute_120,code=compute_120",
-    ]
-    with pytest.raises(KernelsUnavailableError, match="'sm_90' is not a GPU architecture"):
-        architectures.gencode_flags(["sm_90"])
+@pytest.mark.parametrize(
+    ("wanted", "expected"),
+    [
+        ("8.6", ["86,code=sm_86"]),
+        ("9.0a 8.0+PTX", ["90a,code=sm_90a", "80,code=sm_80", "80,code=compute_80"]),
+        ("8.9", ["86,code=sm_86", "86,code=compute_86"]),
+        ("9.0 10.0a 12.0", ["90,code=sm_90", "90,code=compute_90"]),
+    ],
+)
+def test_gpu_that_nvcc_does_not_know_gets_ptx(wanted, expected):
+    flags = architectures.gencode_flags(wanted.split(), supported=[(8, 0), (9, 0), (8, 6)])
+    assert flags == [f"-gencode=arch=compute_{flag}" for flag in expected]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "message"),
+    [
+        ("sm_90", "'sm_90' is not a GPU architecture"),
+        ("7.0", "no longer supports architecture 7.0"),
+    ],
+)
+def test_architecture_that_cannot_be_built_is_refused(wanted, message):
+    with pytest.raises(KernelsUnavailableError, match=message):
+        architectures.gencode_flags([wanted], supported=[(7, 5)])
 
 
 @pytest.mark.parametrize(

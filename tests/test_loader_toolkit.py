@@ -99,3 +99,8 @@ def test_conda_toolkit_is_called_where_its_nvcc_really_is(tmp_path):
     (root / "bin/nvcc").unlink()
     (root / "bin/nvcc").symlink_to(nvcc)
     assert toolkit.find_toolkit() == root
+
+
+def test_architectures_are_those_that_nvcc_lists(tmp_path):
+    root = install(tmp_path / "home", on_compile="echo compute_75; echo compute_121")
+    assert toolkit.supported_capabilities(root) == {(7, 5), (12, 1)}

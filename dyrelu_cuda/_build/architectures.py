@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 
@@ -29,7 +29,7 @@ def cuda_is_wanted() -> bool:
 
 def gpu_architectures() -> tuple[str, ...]:
     """Those of TORCH_CUDA_ARCH_LIST, else those of the visible GPUs, such as `("8.0", "9.0")`."""
-    return requested() or tuple(sorted({_architecture_for(gpu) for gpu in visible_gpus()}))
+    return requested() or tuple(sorted({f"{major}.{minor}" for major, minor in visible_gpus()}))
 
 
 def requested() -> tuple[str, ...]:
@@ -48,7 +48,7 @@ def visible_gpus() -> list[Capability]:
 def runs_on(architectures: Iterable[str], gpu: Capability) -> bool:
     """Whether a binary for these architectures holds code that this GPU can run."""
     for entry in map(_parse, architectures):
-        target = (int(entry["major"]), int(entry["minor"]))
+        target = _capability(entry)
         if entry["variant"] == "a":
             compatible = target == gpu
         else:
@@ -59,22 +59,38 @@ def runs_on(architectures: Iterable[str], gpu: Capability) -> bool:
     return False
 
 
-def gencode_flags(architectures: Iterable[str]) -> list[str]:
-    """nvcc's flags for them. torch would drop its own if any other flag contained "arch"."""
+def gencode_flags(architectures: Iterable[str], supported: Collection[Capability]) -> list[str]:
+    """The flags for an nvcc that supports these capabilities.
+
+    torch would drop its own if any other flag contained "arch".
+    """
     flags = []
-    for entry in map(_parse, architectures):
+    for architecture in architectures:
+        entry = _nearest_supported(_parse(architecture), supported)
         number = entry["major"] + entry["minor"] + entry["variant"]
         flags.append(f"-gencode=arch=compute_{number},code=sm_{number}")
         if entry["ptx"]:
             flags.append(f"-gencode=arch=compute_{number},code=compute_{number}")
-    return flags
+    return list(dict.fromkeys(flags))
 
 
-def _architecture_for(gpu: Capability) -> str:
-    # torch's toolkit may not know a GPU newer than all that torch was built for: give that PTX.
-    newest = max(divmod(int(re.sub(r"\D", "", name)), 10) for name in torch.cuda.get_arch_list())
-    major, minor = min(gpu, newest)
-    return f"{major}.{minor}" + ("+PTX" if gpu > newest else "")
+def _nearest_supported(entry: re.Match[str], supported: Collection[Capability]) -> re.Match[str]:
+    """A GPU that nvcc does not know gets an older one's PTX, which the driver compiles."""
+    wanted = _capability(entry)
+    if wanted in supported:
+        return entry
+    older = [capability for capability in supported if capability < wanted]
+    if not older:
+        raise KernelsUnavailableError(
+            f"This CUDA toolkit no longer supports architecture {entry[0]}. Take it out of "
+            "TORCH_CUDA_ARCH_LIST, or install a torch and a toolkit for an older CUDA."
+        )
+    major, minor = max(older)
+    return _parse(f"{major}.{minor}+PTX")
+
+
+def _capability(entry: re.Match[str]) -> Capability:
+    return int(entry["major"]), int(entry["minor"])
 
 
 def _parse(architecture: str) -> re.Match[str]:

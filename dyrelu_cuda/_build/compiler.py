@@ -13,7 +13,7 @@ from .architectures import gencode_flags
 from .errors import KernelsUnavailableError
 from .process import Command
 from .recipe import Recipe
-from .toolkit import find_toolkit, nvcc_of
+from .toolkit import find_toolkit, nvcc_of, supported_capabilities
 
 _WORKER = Path(__file__).with_name("worker.py")
 
@@ -29,7 +29,7 @@ def compile_library(recipe: Recipe, folder: Path, log: Path) -> Path:
         "sources": [str(path.absolute()) for path in recipe.sources],
         "extra_include_paths": [str(path.absolute()) for path in recipe.include_dirs],
         "extra_cflags": _quoted(recipe.flags),
-        "extra_cuda_cflags": _quoted([*recipe.nvcc_flags, *gencode_flags(recipe.architectures)]),
+        "extra_cuda_cflags": _quoted(_nvcc_flags(recipe)) if recipe.needs_nvcc else [],
         "extra_ldflags": _quoted([*recipe.link_flags, "-L."]),
         "build_directory": str(folder),
     }
@@ -95,6 +95,11 @@ def _path_with_ninja() -> str:
     except ImportError as error:  # pip installs dependencies only after setup.py has run.
         raise KernelsUnavailableError("ninja is missing. Run: pip install ninja") from error
     return os.pathsep.join([*os.get_exec_path(), ninja.BIN_DIR])
+
+
+def _nvcc_flags(recipe: Recipe) -> list[str]:
+    supported = supported_capabilities(find_toolkit())
+    return [*recipe.nvcc_flags, *gencode_flags(recipe.architectures, supported)]
 
 
 def _cuda_environment(folder: Path) -> dict[str, str]:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import torch
 
+from .architectures import Capability
 from .errors import KernelsUnavailableError
 from .process import Command
 
@@ -46,6 +47,12 @@ def nvcc_command(root: Path) -> list[str]:
     """This toolkit's nvcc with the host compiler in CC, which is how torch calls it."""
     host_compiler = os.environ.get("CC")
     return [str(nvcc_of(root)), *(["-ccbin", host_compiler] if host_compiler else [])]
+
+
+def supported_capabilities(root: Path) -> set[Capability]:
+    """The GPUs that this toolkit can compile for."""
+    listing = subprocess.check_output([nvcc_of(root), "--list-gpu-arch"], text=True)
+    return {divmod(int(number), 10) for number in re.findall(r"compute_(\d+)", listing)}
 
 
 @functools.cache
