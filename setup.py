@@ -58,7 +58,7 @@ source_packages = [
 setup(
     packages=find_packages(include=["dyrelu_cuda*"]) + source_packages,
     package_dir={"dyrelu_cuda": "dyrelu_cuda", "dyrelu_cuda.csrc": "csrc"},
-    package_data={"": ["py.typed", "*.h", "*.cuh", "*.cpp", "*.cu"]},
+    package_data={"": ["py.typed", "*.h", "*.cuh", "*.cpp", "*.cu", "glibc/bits/*.h"]},
     distclass=KernelDistribution,
     cmdclass={"build_py": CopySources, "build_ext": BuildKernels},
 )

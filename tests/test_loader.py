@@ -228,6 +228,21 @@ def test_cuda_kernels_are_built_on_demand_and_joined(warm_project, toolkit, tmp_
 
 
 @pytest.mark.usefixtures("toolkit")
+def test_cuda_kernels_build_with_a_glibc_that_declares_rsqrt(warm_project, tmp_path):
+    """The header stands in for glibc 2.42's."""
+    (tmp_path / "glibc/bits").mkdir(parents=True)
+    (tmp_path / "glibc/bits/mathcalls.h").write_text("""
+        #include_next <bits/mathcalls.h>
+        #if !defined __GLIBC_USE_IEC_60559_FUNCS_EXT_C23 || __GLIBC_USE_IEC_60559_FUNCS_EXT_C23
+        double rsqrt(double) noexcept(true);
+        #endif
+    """)
+    variables = {"CPLUS_INCLUDE_PATH": tmp_path / "glibc", "DYRELU_REQUIRE_KERNELS": "1"}
+    assert warm_project.run(PRINT_ANSWER, TORCH_CUDA_ARCH_LIST="9.0", **variables).stdout == "42"
+    assert list(warm_project.cache.rglob("dyrelu_gpu.so"))
+
+
+@pytest.mark.usefixtures("toolkit")
 def test_failed_cuda_build_leaves_the_cpu_kernels(warm_project):
     (warm_project.csrc / "cuda/kernel.cu").write_text("#error planted mistake\n")
     result = warm_project.run(

@@ -53,7 +53,8 @@ def wheel(tmp_path_factory):
 
 def test_wheel_is_pure_and_ships_every_source(wheel):
     sources = [path for path in ROOT.glob("csrc/**/*.*") if not path.name.startswith(".")]
-    modules = [*ROOT.glob("dyrelu_cuda/**/*.py"), ROOT / "dyrelu_cuda/py.typed"]
+    modules = [*ROOT.glob("dyrelu_cuda/**/*.py"), *ROOT.glob("dyrelu_cuda/**/*.h")]
+    modules += [ROOT / "dyrelu_cuda/py.typed"]
     expected = {f"dyrelu_cuda/{path.relative_to(ROOT)}" for path in sources}
     expected |= {str(path.relative_to(ROOT)) for path in modules}
     with zipfile.ZipFile(wheel) as archive:

@@ -13,7 +13,7 @@ from .architectures import gencode_flags
 from .errors import KernelsUnavailableError
 from .process import Command
 from .recipe import Recipe
-from .toolkit import find_toolkit, nvcc_of, supported_capabilities
+from .toolkit import GLIBC_FLAGS, find_toolkit, nvcc_of, supported_capabilities
 
 _WORKER = Path(__file__).with_name("worker.py")
 
@@ -99,7 +99,7 @@ def _path_with_ninja() -> str:
 
 def _nvcc_flags(recipe: Recipe) -> list[str]:
     supported = supported_capabilities(find_toolkit())
-    return [*recipe.nvcc_flags, *gencode_flags(recipe.architectures, supported)]
+    return [*recipe.nvcc_flags, *GLIBC_FLAGS, *gencode_flags(recipe.architectures, supported)]
 
 
 def _cuda_environment(folder: Path) -> dict[str, str]:

@@ -17,6 +17,8 @@ from .errors import KernelsUnavailableError
 from .process import Command
 
 _SYSTEM_TOOLKIT = Path("/usr/local/cuda")
+# Has nvcc read glibc/bits/mathcalls.h, which keeps a recent glibc from clashing with CUDA.
+GLIBC_FLAGS = ("-isystem", str(Path(__file__).with_name("glibc")))
 # The launch needs crt headers that match nvcc, and cuda_fp16.h needs CCCL's. pip can mix them up.
 _TRIAL_KERNEL = """
 #include <cuda_fp16.h>
@@ -87,7 +89,7 @@ def _trial_error(root: Path) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "trial.cu").write_text(_TRIAL_KERNEL)
         try:
-            failure = Command([*nvcc_command(root), "-c", "trial.cu"]).run(Path(folder))
+            failure = Command([*nvcc_command(root), *GLIBC_FLAGS, "-c", "trial.cu"]).run(Path(folder))
         except FileNotFoundError as error:  # A wrapper's toolkit may keep no nvcc in its bin/.
             return str(error)
     return failure.cause if failure else None
