@@ -5,8 +5,10 @@ import subprocess
 import sys
 import tarfile
 import zipfile
+from importlib.metadata import distributions
 
 import pytest
+from packaging.requirements import Requirement
 from tiny_project import ROOT, TIMEOUT_SECONDS, TinyProject, copy_project, finish
 
 from dyrelu_cuda.loader import kernels_for
@@ -60,6 +62,16 @@ def test_wheel_is_pure_and_ships_every_source(wheel):
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
     assert wheel.name.endswith("-py3-none-any.whl")
+
+
+def test_cuda_extra_follows_torchs_pin_and_pytest_is_optional(wheel):
+    (distribution,) = distributions(path=[str(wheel)])
+    requirements = [Requirement(line) for line in distribution.requires]
+    by_name = {requirement.name: requirement for requirement in requirements}
+    assert by_name["cuda-toolkit"].marker.evaluate({"extra": "cuda", "sys_platform": "linux"})
+    assert by_name["cuda-toolkit"].extras >= {"nvcc", "crt", "nvvm", "cccl"}
+    assert not by_name["cuda-toolkit"].specifier
+    assert not by_name["pytest"].marker.evaluate({"extra": ""})
 
 
 def test_installed_wheel_runs_the_kernels(wheel, tmp_path):
