@@ -68,6 +68,8 @@ def main() -> int:
     print(
         f"Python {platform.python_version()}, torch {torch.__version__}, CUDA {torch.version.cuda}"
     )
+    if torch.version.hip:
+        print(f"ROCm {torch.version.hip}: AMD GPUs have no kernels, and run the PyTorch reference")
     print(f"Cache folder: {loader.cache_folder()}")
     print(f"GPU architectures: {', '.join(loader.gpu_architectures()) or 'none'}", flush=True)
     try:
@@ -79,7 +81,7 @@ def main() -> int:
 
     torch.manual_seed(0)
     failed = False
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
+    for device in ["cpu", "cuda"] if torch.version.cuda and torch.cuda.is_available() else ["cpu"]:
         for name, layer in _layers():
             for parameter in layer.to(device).parameters():
                 nn.init.normal_(parameter, std=0.5)

@@ -40,9 +40,10 @@ def requested() -> tuple[str, ...]:
 
 
 def visible_gpus() -> list[Capability]:
-    """The compute capability of each GPU that torch can use."""
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [torch.cuda.get_device_capability(index) for index in range(count)]
+    """The compute capability of each NVIDIA GPU that torch can use."""
+    if torch.version.cuda is None or not torch.cuda.is_available():  # ROCm answers as "cuda" too.
+        return []
+    return [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
 
 
 def runs_on(architectures: Iterable[str], gpu: Capability) -> bool:

@@ -1,0 +1,23 @@
+"""A ROCm build of torch, which presents AMD GPUs as "cuda" devices."""
+
+import torch
+
+from dyrelu_cuda import load_extension
+from dyrelu_cuda.__main__ import main
+
+
+def test_self_check_says_so_and_checks_the_cpu(monkeypatch, capsys):
+    load_extension()  # Before the versions change: they are part of the cache key.
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setenv("DYRELU_REQUIRE_KERNELS", "1")
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "7.1")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda index: (9, 4))
+    assert main() == 0
+    report = capsys.readouterr().out
+    assert "ROCm 7.1: AMD GPUs have no kernels" in report
+    assert "GPU architectures: none" in report
+    assert "\ncpu " in report
+    assert "\ncuda " not in report
