@@ -178,6 +178,17 @@ def test_unwritable_cache_names_the_cure(project, tmp_path):
     assert "Set TORCH_EXTENSIONS_DIR to a writable folder" in only_warning(result)
 
 
+def test_full_disk_under_the_compiler_is_named(project, tmp_path):
+    compiler = write_script(
+        tmp_path / "full-g++",
+        f'case "$*" in *.cpp*) exec {COMPILER} -x c++ -S /dev/null -o - > /dev/full;; esac\n'
+        f'exec {COMPILER} "$@"',
+    )
+    warning = only_warning(project.run("loader.kernels_for('cpu')", CXX=compiler))
+    assert "A disk is full (No space left on device)" in warning
+    assert str(project.cache) in warning
+
+
 def test_damaged_binary_names_the_folder_to_delete(warm_project):
     (library,) = warm_project.cache.rglob("*.so")
     library.write_bytes(b"")

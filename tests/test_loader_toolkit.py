@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -104,3 +106,11 @@ def test_conda_toolkit_is_called_where_its_nvcc_really_is(tmp_path):
 def test_architectures_are_those_that_nvcc_lists(tmp_path):
     root = install(tmp_path / "home", on_compile="echo compute_75; echo compute_121")
     assert toolkit.supported_capabilities(root) == {(7, 5), (12, 1)}
+
+
+def test_full_temporary_folder_is_not_blamed_on_the_toolkit(tmp_path, monkeypatch):
+    complaint = "echo 'nvcc fatal   : Failed to preprocess host compiler properties.'; exit 1"
+    install(tmp_path / "home", on_compile=complaint)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: SimpleNamespace(free=0))
+    with pytest.raises(OSError, match="No space left on device"):
+        toolkit.find_toolkit()

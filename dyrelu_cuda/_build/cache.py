@@ -16,6 +16,7 @@ from types import ModuleType
 from torch._appdirs import user_cache_dir
 
 from .compiler import compile_library
+from .disk import FULL_DISK_ERRORS, compilers_temporary_folder
 from .errors import KernelsUnavailableError
 from .key import cache_key
 from .recipe import PACKAGE, Recipe
@@ -37,10 +38,7 @@ def load(recipe: Recipe) -> ModuleType:
         if not library.is_file():
             library = _cached_library(recipe)
     except OSError as error:
-        raise KernelsUnavailableError(
-            f"{recipe.name} cannot be built in {cache_folder()} ({error}). "
-            "Set TORCH_EXTENSIONS_DIR to a writable folder."
-        ) from error
+        raise _explain(error, cache_folder()) from error
     return _import_library(recipe.name, library)
 
 
@@ -94,6 +92,18 @@ def _cached_library(recipe: Recipe) -> Path:
         return library if library.is_file() else build_into(folder, recipe)
     finally:
         lock.release()
+
+
+def _explain(error: OSError, folder: Path) -> KernelsUnavailableError:
+    if error.errno in FULL_DISK_ERRORS:
+        return KernelsUnavailableError(
+            f"A disk is full ({error.strerror}). Free some space in {folder} and "
+            f"{compilers_temporary_folder()}, or move them with TORCH_EXTENSIONS_DIR and TMPDIR."
+        )
+    return KernelsUnavailableError(
+        f"Kernels cannot be built in {folder} ({error}). "
+        "Set TORCH_EXTENSIONS_DIR to a writable folder."
+    )
 
 
 def _import_library(name: str, library: Path) -> ModuleType:

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .disk import raise_if_full
+
 _ERROR_LINE = re.compile(
     r"^.*(\berror ?:|\bfatal +:|undefined (symbol|reference)).*$", re.MULTILINE
 )
@@ -32,6 +34,7 @@ class Command:
     stdin: str = ""
 
     def run(self, folder: Path) -> Failure | None:
+        """Runs in `folder`. A full disk is an OSError, so that the tool is not blamed."""
         result = subprocess.run(
             self.arguments,
             input=self.stdin,
@@ -42,4 +45,7 @@ class Command:
             errors="replace",
             check=False,
         )
-        return Failure(result.returncode, result.stdout) if result.returncode else None
+        if result.returncode == 0:
+            return None
+        raise_if_full(result.stdout)
+        return Failure(result.returncode, result.stdout)
