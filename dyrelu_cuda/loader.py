@@ -15,6 +15,7 @@ from ._build import architectures, cache
 from ._build.architectures import gpu_architectures
 from ._build.cache import cache_folder, load
 from ._build.errors import KernelsUnavailableError, kernels_are_required
+from ._build.integrity import is_intact
 from ._build.recipe import Recipe, core_recipe, gpu_recipe
 
 __all__ = [
@@ -104,7 +105,7 @@ def _recipe_for_visible_gpus() -> Recipe:
         # An image built for several architectures must run on each without compiling.
         for built_for in cache.prebuilt_architectures(recipe.name):
             prebuilt = replace(recipe, architectures=built_for)
-            is_current = cache.library_path(cache.PREBUILT_FOLDER, prebuilt).is_file()
+            is_current = is_intact(cache.library_path(cache.PREBUILT_FOLDER, prebuilt))
             if is_current and all(architectures.runs_on(built_for, gpu) for gpu in gpus):
                 return prebuilt
     return recipe

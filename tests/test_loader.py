@@ -12,6 +12,7 @@ import torch
 from tiny_project import TinyProject, finish, write_script
 
 import dyrelu_cuda
+from dyrelu_cuda._build.integrity import publish
 from dyrelu_cuda._build.toolkit import find_toolkit
 from dyrelu_cuda.loader import KernelsUnavailableError
 
@@ -189,9 +190,30 @@ def test_full_disk_under_the_compiler_is_named(project, tmp_path):
     assert str(project.cache) in warning
 
 
-def test_damaged_binary_names_the_folder_to_delete(warm_project):
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: data[: len(data) // 2], lambda data: data.replace(b"answer", b"ANSWER")],
+    ids=["cut short", "altered"],
+)
+def test_damaged_binary_is_rebuilt(warm_project, damage):
     (library,) = warm_project.cache.rglob("*.so")
-    library.write_bytes(b"")
+    library.write_bytes(damage(library.read_bytes()))
+    result = warm_project.run(PRINT_ANSWER)
+    assert result.stdout == "42"
+    assert "compiling dyrelu_core" in result.stderr
+
+
+def test_damaged_prebuilt_binary_gives_way_to_the_cache(warm_project):
+    prebuilt = warm_project.root / "dyrelu_cuda/_prebuilt"
+    (library,) = shutil.copytree(warm_project.cache / "dyrelu_cuda", prebuilt).rglob("*.so")
+    os.truncate(library, library.stat().st_size // 2)
+    assert warm_project.run(PRINT_ANSWER, **NO_COMPILER).stdout == "42"
+
+
+def test_binary_that_does_not_load_names_the_folder_to_delete(warm_project, tmp_path):
+    (library,) = warm_project.cache.rglob("*.so")
+    (tmp_path / "foreign").write_text("built for another system")
+    publish(tmp_path / "foreign", library)
     result = warm_project.run("loader.kernels_for('cpu')")
     assert f"Delete {library.parent}" in only_warning(result)
 

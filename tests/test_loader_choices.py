@@ -8,6 +8,7 @@ import torch
 
 from dyrelu_cuda import loader
 from dyrelu_cuda._build import architectures, cache
+from dyrelu_cuda._build.integrity import publish
 from dyrelu_cuda._build.key import cache_key
 from dyrelu_cuda.loader import KernelsUnavailableError, Recipe
 
@@ -145,7 +146,6 @@ def test_prebuilt_binary_serves_the_gpus_it_covers(monkeypatch, set_gpus, tmp_pa
     current = replace(loader.gpu_recipe(), architectures=("8.0", "9.0"))
     stale = replace(current, architectures=("7.5", "8.0"), nvcc_flags=("-O0",))
     for prebuilt in (current, stale):
-        library = cache.library_path(tmp_path, prebuilt)
-        library.parent.mkdir()
-        library.touch()
+        (tmp_path / "built").touch()
+        publish(tmp_path / "built", cache.library_path(tmp_path, prebuilt))
     assert loader._recipe_for_visible_gpus().architectures == expected

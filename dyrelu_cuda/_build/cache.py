@@ -1,7 +1,7 @@
 """Keeps one finished library per cache key, and imports it.
 
 A library appears under its final name only when it is complete, so loading takes no lock and
-writes nothing.
+writes nothing. A damaged one counts as missing.
 """
 
 import importlib.util
@@ -18,6 +18,7 @@ from torch._appdirs import user_cache_dir
 from .compiler import compile_library
 from .disk import FULL_DISK_ERRORS, compilers_temporary_folder
 from .errors import KernelsUnavailableError
+from .integrity import is_intact, publish
 from .key import cache_key
 from .recipe import PACKAGE, Recipe
 
@@ -35,7 +36,7 @@ def load(recipe: Recipe) -> ModuleType:
     """Imports the recipe's module: as setup.py built it, else from the cache, built if need be."""
     try:
         library = library_path(PREBUILT_FOLDER, recipe)
-        if not library.is_file():
+        if not is_intact(library):
             library = _cached_library(recipe)
     except OSError as error:
         raise _explain(error, cache_folder()) from error
@@ -68,14 +69,14 @@ def build_into(folder: Path, recipe: Recipe) -> Path:
             raise KernelsUnavailableError(
                 f"The sources of {recipe.name} changed while they were being compiled. Run again."
             )
-        library.parent.mkdir(exist_ok=True)
-        return built.replace(library)
+        publish(built, library)
+    return library
 
 
 def _cached_library(recipe: Recipe) -> Path:
     folder = cache_folder()
     library = library_path(folder, recipe)
-    if library.is_file():
+    if is_intact(library):
         return library
 
     import filelock  # Not at the top: it is slow to import, and only a build needs it.
@@ -89,7 +90,7 @@ def _cached_library(recipe: Recipe) -> Path:
         print(f"dyrelu_cuda: waiting for another build of {recipe.name}", file=sys.stderr)
         lock.acquire()
     try:
-        return library if library.is_file() else build_into(folder, recipe)
+        return library if is_intact(library) else build_into(folder, recipe)
     finally:
         lock.release()
 
