@@ -18,6 +18,8 @@ MINOR = ("lisht", "hardsigmoid", "loss_relu")
 NORM = ("bn_swish", "bn_dyrelu_b")
 LAYERS = (*DYRELU, *NORM, *SWISH, *MINOR, "max_affine")
 MODELS = ("mobilenet_v2", "efficientnet_b0")
+STACKED = (*NORM, "bn_relu")
+OPS = (*LAYERS, "bn_relu", *MODELS)
 PIECEWISE = (*DYRELU, "bn_dyrelu_b", "max_affine", "mobilenet_v2")
 
 TYPICAL = (32, 192, 28, 28)
@@ -30,6 +32,12 @@ UNUSUAL = (
     (4, 32, 8, 28, 28),
     (8, 37, 57, 57),
 )
+TINY = (2, 8, 2, 2)
+# From 2^15 to 2^24 elements. The large ones come first: a threshold is read from the top down.
+LADDER = (TYPICAL, (128, 192, 28, 28), (8, 192, 28, 28), (16, 192, 7, 7), (4, 192, 7, 7))
+# With 960 channels, DY-ReLU-B's second linear layer passes 2^24 multiply-adds between batches 36
+# and 37, and its first at 146. Larger products go to cuBLAS.
+AROUND_CUBLAS = tuple((batch, 960, 7, 7) for batch in (36, 37, 8, 256))
 
 MAX_RANDOM_ELEMENTS = 2**23
 
@@ -46,6 +54,10 @@ class Cell:
     def __str__(self) -> str:
         pieces = f" K={self.k}" if self.k else ""
         return f"{self.op}{pieces} {'x'.join(map(str, self.shape))} {self.dtype} {self.layout}"
+
+    @property
+    def input_bytes(self) -> int:
+        return math.prod(self.shape) * (4 if self.dtype == "float32" else 2)
 
 
 @dataclass(frozen=True)
@@ -94,8 +106,13 @@ SUITES = {
     ),
     "overhead": Suite(
         "one call on a tiny tensor, beside `F.silu`",
-        [Grid([*SWISH, *MINOR, "dyrelu_b"], [(2, 8, 2, 2)], FLOAT32, CONTIGUOUS)],
+        [Grid([*SWISH, *MINOR, "dyrelu_b"], [TINY], FLOAT32, CONTIGUOUS)],
         modes=["inference", "forward"],
+    ),
+    "host": Suite(
+        "the host's time for 20 layers of BatchNormAct on a tiny tensor",
+        [Grid(STACKED, [TINY], FLOAT32, CONTIGUOUS)],
+        modes=["training"],
     ),
     "others": Suite(
         "`max_affine`, LiSHT, h-sigmoid and the loss-driven Dynamic ReLU",
@@ -105,9 +122,14 @@ SUITES = {
         "DY-ReLU-B at batch 256, on detection, 1-D, 3-D and odd shapes, in float16 and with K=3",
         [Grid(["dyrelu_b"], UNUSUAL, FLOAT32), Grid(["dyrelu_b"], [TYPICAL], ["float16"], ks=[3])],
     ),
+    "products": Suite(
+        "DY-ReLU-B on both sides of the size from which its matrix products go to cuBLAS",
+        [Grid(["dyrelu_b", "bn_dyrelu_b"], AROUND_CUBLAS, FLOAT32, CHANNELS_LAST)],
+        modes=["training"],
+    ),
     "compiled": Suite(
-        "a compiled convolution block with our module, beside one with the plain formula",
-        [Grid(LAYERS, [TYPICAL], FLOAT32, CHANNELS_LAST)],
+        "a compiled convolution block at five sizes; finds the size from which each kernel wins",
+        [Grid(LAYERS, LADDER, FLOAT32, CHANNELS_LAST)],
         modes=["training"],
     ),
     "large": Suite(
@@ -117,6 +139,7 @@ SUITES = {
     ),
 }
 DEFAULT_SUITES = [name for name in SUITES if name != "large"]
+HOST_SUITES = ("overhead", "host")  # Timed by the host's clock on every device.
 RANDOM_SUITES = ["dyrelu", "norm", "swish", "inference", "others"]
 
 

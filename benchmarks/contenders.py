@@ -12,6 +12,7 @@ from torch import Tensor, nn
 import dyrelu_cuda
 from benchmarks import peers
 from benchmarks.cells import DYRELU, NORM, Cell
+from benchmarks.pinned import Pinned, WithKernels, WithReference
 
 Contender = Callable[[Tensor], Tensor]
 
@@ -19,6 +20,8 @@ CONTENDERS = {
     "ours": "dyrelu_cuda",
     "eager": "torch's own op, or else the best plain form (for DY-ReLU, chained `torch.maximum`)",
     "compiled": "`torch.compile` of `eager`",
+    "kernel": "`torch.compile` of `ours`, made to call our kernels at every size",
+    "reference": "`torch.compile` of `ours`, made to compile our PyTorch reference at every size",
     "permute": "DY-ReLU as it is usually written, with `permute` and `max`",
     "relu": "the same layer or model with the stock ReLU in place of DY-ReLU",
     "relu_compiled": "`torch.compile` of BatchNorm and ReLU",
@@ -26,6 +29,9 @@ CONTENDERS = {
     "floor": "our kernels with next to no arithmetic: leaky ReLU alone, ReLU after BatchNorm",
     "copy": "a copy of the input into memory that is already allocated",
 }
+COMPILED = ("compiled", "kernel", "reference", "relu_compiled")
+
+STACK_DEPTH = 20
 
 # Op: (ours, plain), each made from the channel count.
 POINTWISE: dict[str, tuple[Callable[[int], nn.Module], Callable[[int], nn.Module]]] = {
@@ -44,9 +50,13 @@ def build_contenders(cell: Cell) -> dict[str, Contender]:
     if cell.suite == "models":
         return build_models(cell)
     if cell.suite == "compiled":
-        plain = build_block(cell, "eager")
-        ours = compiled(build_block(cell, "ours"))
-        return {"ours": ours, "eager": plain, "compiled": compiled(plain)}
+        return build_blocks(cell)
+    if cell.suite == "host":
+        forms = ["ours", "eager", "relu"] if cell.k else ["ours", "eager"]
+        return {
+            form: nn.Sequential(*(build_layer(cell, form) for _ in range(STACK_DEPTH)))
+            for form in forms
+        }
 
     entrants: dict[str, Contender] = {form: build_layer(cell, form) for form in ("ours", "eager")}
     if cell.suite == "overhead":
@@ -78,7 +88,7 @@ def build_floor(cell: Cell) -> Contender:
 
 def build_layer(cell: Cell, form: str) -> nn.Module:
     """`cell.op` in the given form: ours, eager, permute or relu."""
-    if cell.op not in NORM:
+    if not cell.op.startswith("bn_"):
         return randomized(build_activation(cell, form))
     norm_type = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(cell.shape), nn.BatchNorm1d)
     norm = randomized(norm_type(cell.shape[1]))
@@ -90,7 +100,7 @@ def build_layer(cell: Cell, form: str) -> nn.Module:
 
 def build_activation(cell: Cell, form: str) -> nn.Module:
     batch, channels = cell.shape[:2]
-    if form == "relu":
+    if "relu" in (form, cell.op):
         return nn.ReLU()
     if cell.k is None:
         ours, plain = POINTWISE[cell.op]
@@ -107,6 +117,17 @@ def build_activation(cell: Cell, form: str) -> nn.Module:
     if form == "ours":
         return getattr(dyrelu_cuda, f"DyReLU{variant.upper()}")(channels, k=cell.k)
     return peers.DyReLU(variant, channels, cell.k, maximums[form])
+
+
+def build_blocks(cell: Cell) -> dict[str, Contender]:
+    plain = build_block(cell, "eager")
+    return {
+        "ours": compiled(build_block(cell, "ours")),
+        "eager": plain,
+        "compiled": compiled(plain),
+        "kernel": Pinned(compiled(WithKernels(build_block(cell, "ours"))), threshold=0),
+        "reference": Pinned(compiled(WithReference(build_block(cell, "ours"))), threshold=None),
+    }
 
 
 def build_block(cell: Cell, form: str) -> nn.Module:

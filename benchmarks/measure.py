@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from benchmarks import timing
-from benchmarks.cells import SUITES, Cell
+from benchmarks.cells import HOST_SUITES, SUITES, Cell
 from benchmarks.contenders import Contender, build_contenders
 from benchmarks.results import Row
 
 # Relative L2 errors. They tell one function from another; the tests hold the tight bounds.
 LAYER_TOLERANCE = 0.02
-MODEL_TOLERANCE = 0.1  # Fifty layers amplify rounding, and move elements across kinks.
+MODEL_TOLERANCE = 0.1  # Many layers amplify rounding, and move elements across kinks.
 
 CONVOLUTIONAL_SUITES = ("models", "compiled")
 
@@ -81,9 +81,12 @@ def measure(
             trial.module.to(memory_format=torch.channels_last)
 
     with torch.set_grad_enabled(needs_grad):
-        if "ours" in names:
-            tolerance = MODEL_TOLERANCE if cell.suite == "models" else LAYER_TOLERANCE
-            check_agreement(trials["ours"], trials["eager"], tolerance)
+        tolerance = MODEL_TOLERANCE if cell.suite in ("models", "host") else LAYER_TOLERANCE
+        for name in ("ours", "kernel"):
+            if name in names and name in trials:
+                # TF32 convolutions, torch's default, would round more than the layer under test.
+                with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+                    check_agreement(trials[name], trials["eager"], tolerance)
         trials = {name: trial for name, trial in trials.items() if name in names}
         grad, kept_bytes = warm_up(trials)
 
@@ -93,13 +96,13 @@ def measure(
             name: partial(trial.forward_backward, grad) if mode == "training" else trial.forward
             for name, trial in trials.items()
         }
-        if "copy" in names and cell.suite not in (*CONVOLUTIONAL_SUITES, "overhead"):
+        if "copy" in names and cell.suite not in (*CONVOLUTIONAL_SUITES, *HOST_SUITES):
             steps["copy"] = partial(torch.zeros_like(x).copy_, x.detach())
         grad_mode = torch.set_grad_enabled(mode != "inference")
         with grad_mode, torch.compiler.set_stance("fail_on_recompile"):
             samplers = {
                 name: timing.host_sampler(step, device)
-                if device.type == "cpu" or cell.suite == "overhead"
+                if device.type == "cpu" or cell.suite in HOST_SUITES
                 else timing.cuda_sampler(step, device, graphs)
                 for name, step in steps.items()
             }

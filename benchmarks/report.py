@@ -25,6 +25,8 @@ def load_runs(paths: Sequence[Path]) -> dict[Setting, Run]:
         run.commands += part.commands
         run.failures += part.failures
         run.rows = list({(row.cell, row.mode): row for row in run.rows + part.rows}.values())
+        measured = {row.cell for row in run.rows}
+        run.not_run = [c for c in dict.fromkeys(run.not_run + part.not_run) if c not in measured]
     order = sorted(runs, key=lambda s: (s.device, s.hardware, s.random_shapes, s.cuda_graphs))
     return {setting: runs[setting] for setting in order}
 
@@ -46,12 +48,16 @@ def folded(summary: str, body: str) -> str:
 
 def run_section(run: Run) -> list[str]:
     losses = tables.loss_table(run.rows)
+    thresholds = tables.threshold_table(run.rows)
+    not_run = tables.describe_not_run(run)
     return [
         f"## {title(run.setting)}",
         provenance(run),
         tables.target_table(run),
         folded("Speed-ups by op", tables.speedup_table(run.rows)),
         folded("The cells that we lose", losses) if losses else "No cell is lost.",
+        thresholds and folded("Our kernels over our reference, under torch.compile", thresholds),
+        not_run and folded("The cells that did not run", not_run),
     ]
 
 
@@ -79,8 +85,8 @@ def among(row: Row, other: Row) -> Row:
 def leads_by_op(run: Run) -> dict[str, list[float]]:
     leads: dict[str, list[float]] = {}
     for row in run.rows:
-        # A block's time is not the op's, and `large` has no compiled peer.
-        charted = row.mode != "forward" and row.cell.suite not in ("compiled", "large")
+        # A block's or a stack's time is not the op's, and `large` has no compiled peer.
+        charted = row.mode != "forward" and row.cell.suite not in ("compiled", "host", "large")
         if charted and (lead := row.lead()):
             label = row.cell.op + (", inference" if row.mode == "inference" else "")
             leads.setdefault(label, []).append(lead)

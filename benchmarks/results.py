@@ -85,20 +85,25 @@ class Run:
     commands: list[str]
     rows: list[Row] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)
+    not_run: list[Cell] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
-        """Replace the file in one step, so that a run killed at any moment leaves valid JSON."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(".tmp")
-        draft.write_text(json.dumps(asdict(self), separators=(",", ":")) + "\n")
-        draft.replace(path)
+        save_json(asdict(self), path)
 
     @classmethod
     def load(cls, path: Path) -> "Run":
-        def load_row(row: dict[str, Any]) -> Row:
-            cell = row.pop("cell")
-            return Row(Cell(shape=tuple(cell.pop("shape")), **cell), **row)
+        def load_cell(cell: dict[str, Any]) -> Cell:
+            return Cell(shape=tuple(cell.pop("shape")), **cell)
 
         run = json.loads(path.read_text())
-        rows = [load_row(row) for row in run["rows"]]
-        return cls(Setting(**run["setting"]), run["commands"], rows, run["failures"])
+        rows = [Row(load_cell(row.pop("cell")), **row) for row in run["rows"]]
+        not_run = [load_cell(cell) for cell in run.get("not_run", [])]
+        return cls(Setting(**run["setting"]), run["commands"], rows, run["failures"], not_run)
+
+
+def save_json(record: object, path: Path) -> None:
+    """Replace the file in one step, so that a run killed at any moment leaves valid JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".tmp")
+    draft.write_text(json.dumps(record, separators=(",", ":")) + "\n")
+    draft.replace(path)

@@ -1,7 +1,9 @@
 """Markdown tables of a run, for the terminal and the docs alike."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import takewhile
 from statistics import geometric_mean
 
 from tabulate import tabulate
@@ -39,7 +41,9 @@ def describe_row(row: Row) -> str:
 
 
 def speedup_table(rows: Iterable[Row]) -> str:
-    peers = [name for name in CONTENDERS if name not in ("ours", "floor", "copy")]
+    peers = [
+        name for name in CONTENDERS if name not in ("ours", "kernel", "reference", "floor", "copy")
+    ]
     return markdown(
         [
             {"Suite": suite, "Op": op, "Mode": mode, "Cells": len(group)}
@@ -57,27 +61,58 @@ def speedup_table(rows: Iterable[Row]) -> str:
 
 
 def target_table(run: Run) -> str:
-    """Each target that the run measured, met or missed."""
+    """Each target that the run set out to measure: met, missed or not run."""
     lines: list[dict[str, object]] = []
+    unmeasured: list[dict[str, object]] = []
     for target in TARGETS[run.setting.device]:
         read = target.metric.read
         scores = [(score, row) for row in filter(target.covers, run.rows) if (score := read(row))]
+        left = sum(map(target.applies_to, run.not_run))
+        line: dict[str, object] = {"What": target.label, "Measure": target.metric.name}
         if not scores:
+            if left:
+                unmeasured.append(line | {"Cells": f"0, {left} not run", "Target": "**not run**"})
             continue
         mean = geometric_mean(score for score, _ in scores)
         pick_worst, sign = (max, "≤") if target.metric.lower_is_better else (min, "≥")
         worst, worst_row = pick_worst(scores, key=lambda pair: pair[0])
+        verdict = "met" if target.is_met(mean, worst) else "**missed**"
         lines.append(
-            {
-                "What": target.label,
-                "Measure": target.metric.name,
-                "Cells": len(scores),
+            line
+            | {
+                "Cells": f"{len(scores)}, {left} not run" if left else len(scores),
                 "Mean": f"{mean:.2f}x" + (f" ({sign} {target.mean})" if target.mean else ""),
                 "Worst": f"{worst:.2f}x" + (f" ({sign} {target.worst})" if target.worst else ""),
                 "Limit": describe_limit(scores, worst_row) if target.metric.has_limit else None,
-                "Target": "met" if target.is_met(mean, worst) else "**missed**",
+                "Target": f"{verdict} so far" if left else verdict,
                 "Worst cell": str(worst_row.cell),
             }
+        )
+    return markdown(lines + unmeasured)
+
+
+def describe_not_run(run: Run) -> str:
+    """The cells that the run did not reach; nothing if it was complete."""
+    lines = [f"- {cell.suite}: {cell}" for cell in run.not_run]
+    return "\n".join([f"Partial run. Cells not run: {len(lines)}\n", *lines]) if lines else ""
+
+
+def threshold_table(rows: Iterable[Row]) -> str:
+    """The kernel's speed over the compiled reference at each size, and from which size it wins."""
+    ladders: dict[tuple[str, str, str, int | None], dict[int, float]] = defaultdict(dict)
+    for row in rows:
+        if row.seconds.keys() >= {"kernel", "reference"}:
+            cell, speedup = row.cell, row.seconds["reference"] / row.seconds["kernel"]
+            ladders[cell.op, cell.dtype, cell.layout, cell.k][math.prod(cell.shape)] = speedup
+    sizes = sorted({size for ladder in ladders.values() for size in ladder})
+    lines: list[dict[str, object]] = []
+    for (op, dtype, layout, k), ladder in ladders.items():
+        # A win below a loss is no threshold: the kernel would be called at both sizes.
+        wins = list(takewhile(lambda rung: rung[1] > 1, sorted(ladder.items(), reverse=True)))
+        threshold = f"{wins[-1][0]:,} elements" if wins else "no size measured"
+        lines.append(
+            {"Op": op, "K": k, "Input": f"{dtype} {layout}", "Kernel wins from": threshold}
+            | {f"{size:,}": ladder.get(size) for size in sizes}
         )
     return markdown(lines)
 

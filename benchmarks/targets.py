@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.cells import DYRELU, LAYERS, MINOR, SUITES, SWISH
+from benchmarks.cells import DYRELU, HOST_SUITES, LAYERS, MINOR, SUITES, SWISH, Cell
 from benchmarks.results import Row
 
-LAYER_SUITES = tuple(name for name in SUITES if name not in ("compiled", "overhead"))
+LAYER_SUITES = tuple(name for name in SUITES if name not in ("compiled", *HOST_SUITES))
 MB = 10**6
 
 
@@ -45,9 +45,13 @@ class Target:
     suites: Sequence[str] = LAYER_SUITES
     min_bytes: int = 0
 
+    def applies_to(self, cell: Cell) -> bool:
+        in_scope = cell.op in self.ops and cell.suite in self.suites
+        has_mode = any(mode in self.modes for mode in SUITES[cell.suite].modes)
+        return in_scope and has_mode and cell.input_bytes >= self.min_bytes
+
     def covers(self, row: Row) -> bool:
-        in_scope = row.cell.op in self.ops and row.cell.suite in self.suites
-        return in_scope and row.mode in self.modes and row.input_bytes >= self.min_bytes
+        return self.applies_to(row.cell) and row.mode in self.modes
 
     def is_met(self, mean: float, worst: float) -> bool:
         return all(
@@ -63,7 +67,9 @@ ANY_DEVICE = [
     Target("BatchNorm + DY-ReLU-B", ["bn_dyrelu_b"], memory("relu"), mean=0.55),
     Target("MobileNetV2 + DY-ReLU-B", ["mobilenet_v2"], memory("relu"), mean=0.78),
     Target("EfficientNet-B0", ["efficientnet_b0"], memory("eager"), mean=0.78),
-    Target("Compiled block", LAYERS, speed("compiled"), worst=1, suites=["compiled"]),
+    Target(
+        "Compiled block", LAYERS, speed("compiled"), worst=1, suites=["compiled"], min_bytes=16 * MB
+    ),
     Target(
         "Swish family, tiny tensor",
         SWISH + MINOR,
@@ -72,6 +78,9 @@ ANY_DEVICE = [
         modes=["inference", "forward"],
         suites=["overhead"],
     ),
+    Target("BatchNorm + Swish, host", ["bn_swish"], speed("eager"), mean=1.15, suites=["host"]),
+    Target("BatchNorm + ReLU, host", ["bn_relu"], speed("eager"), mean=1.15, suites=["host"]),
+    Target("BatchNorm + DY-ReLU-B, host", ["bn_dyrelu_b"], speed("relu"), 0.8, suites=["host"]),
 ]
 
 TARGETS = {
@@ -106,3 +115,12 @@ TARGETS = {
         *ANY_DEVICE,
     ],
 }
+
+
+def headlines_first(cells: Sequence[Cell], device: str) -> list[Cell]:
+    """`cells` with one for each target in front, so that a run cut short has seen every target."""
+    # A `large` cell is slow and has no compiled peer, so it stands in only where no other can.
+    candidates = sorted(cells, key=lambda cell: cell.suite == "large")
+    firsts = (next(filter(target.applies_to, candidates), None) for target in TARGETS[device])
+    headlines = list(dict.fromkeys(filter(None, firsts)))
+    return headlines + [cell for cell in cells if cell not in headlines]

@@ -2,15 +2,18 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 from torch import nn
 
-from benchmarks import cells, contenders, measure, report, tables, timing
+from benchmarks import __main__ as cli
+from benchmarks import cells, contenders, measure, options, report, tables, timing
 from benchmarks.__main__ import main
 from benchmarks.cells import Cell
 from benchmarks.results import Row, Run, Setting
+from benchmarks.targets import TARGETS
 
 CPU = torch.device("cpu")
 TINY = ["--device", "cpu", "--shape", "3x16x5x5", "--budget", "0"]
@@ -21,6 +24,11 @@ CELL = Cell("dyrelu", "dyrelu_b", (4, 16, 6, 6), "float32", "contiguous", 2)
 def run_cli(tmp_path, *args):
     out = tmp_path / "run.json"
     return main([*args, "--out", str(out)]), Run.load(out)
+
+
+def selected(*args):
+    parser = options.build_parser()
+    return options.select_cells(parser, parser.parse_args(args))
 
 
 def row(cell=CELL, **seconds):
@@ -37,6 +45,7 @@ def test_every_layer_agrees_with_its_peer_and_is_timed(tmp_path, capsys):
     assert "Worst cell" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_forward_and_training_share_one_compiled_graph(tmp_path):
     counters = torch._dynamo.utils.counters
     graphs_before = counters["stats"]["unique_graphs"]
@@ -46,6 +55,7 @@ def test_forward_and_training_share_one_compiled_graph(tmp_path):
     assert counters["stats"]["unique_graphs"] == graphs_before + 1
 
 
+@pytest.mark.slow
 def test_models_agree_with_their_peers(tmp_path):
     options = ["--device", "cpu", "--shape", "4x3x64x64", "--layout", "channels_last"]
     code, run = run_cli(tmp_path, "models", *options, "--contenders", "ours", "--budget", "0")
@@ -113,7 +123,13 @@ def test_random_cells_follow_the_seed_and_cover_the_range():
 
 @pytest.mark.parametrize(
     "args",
-    [["nothing"], ["swish", "--op", "dyrelu_a"], ["--shape", "4x4"], ["models", "--random", "3"]],
+    [
+        ["nothing"],
+        ["swish", "--op", "dyrelu_a"],
+        ["--shape", "4x4"],
+        ["models", "--random", "3"],
+        ["--shard", "2", "2"],
+    ],
 )
 def test_bad_options_are_refused(args):
     with pytest.raises(SystemExit, match="2"):
@@ -158,3 +174,116 @@ def test_report_shows_losses_and_the_huge_page_share(tmp_path):
     assert f"| {lost} | training | 0.50 |" in page
     assert "| dyrelu_b | 1 | 9.00 | 6.00 | 1.50 |" in page
     assert (tmp_path / report.CHART).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("device", list(TARGETS))
+def test_a_run_begins_with_one_cell_of_each_target(device):
+    chosen = selected("large", *cells.DEFAULT_SUITES, "--device", device)
+    head = chosen[: len(TARGETS[device])]
+    assert all(any(map(target.applies_to, head)) for target in TARGETS[device])
+    assert chosen[0].suite == "dyrelu"
+    assert sorted(map(repr, chosen)) == sorted(map(repr, cells.grid_cells(cells.SUITES, None)))
+
+
+def test_shards_share_out_the_cells():
+    shards = [selected("norm", "--shard", str(index), "3") for index in range(3)]
+    assert sorted(str(cell) for shard in shards for cell in shard) == sorted(
+        map(str, selected("norm"))
+    )
+
+
+def test_a_run_cut_short_names_the_cells_that_did_not_run(tmp_path, monkeypatch, capsys):
+    def measure_one_cell(cell, *_):
+        if cell.op != "bn_swish":
+            raise KeyboardInterrupt
+        return [row(cell, ours=1, eager=3, compiled=3)]
+
+    monkeypatch.setattr(cli, "measure", measure_one_cell)
+    code, run = run_cli(tmp_path, "norm", "--dtype", "float32", *TINY)
+    assert (code, len(run.rows), len(run.not_run)) == (1, 1, 3)
+    report.write_report([tmp_path / "run.json"], tmp_path)
+    for text in (capsys.readouterr().out, (tmp_path / "benchmarks.md").read_text("utf-8")):
+        assert all(f"- norm: {cell}" in text for cell in run.not_run)
+        assert "met so far" in text
+        assert "**not run**" in text
+
+
+def test_a_later_file_completes_a_partial_run(tmp_path):
+    Run(SETTING, [], not_run=[CELL]).save(tmp_path / "a.json")
+    Run(SETTING, [], [row(ours=1)]).save(tmp_path / "b.json")
+    assert report.load_runs(sorted(tmp_path.iterdir()))[SETTING].not_run == []
+
+
+def test_the_published_results_load():
+    runs = report.load_runs(list((report.HERE / "results").glob("*.json")))
+    assert runs
+    assert all(tables.target_table(run) for run in runs.values())
+
+
+def test_tf32_is_off_for_the_agreement_check_alone(monkeypatch):
+    seen = []
+
+    class Spy(nn.SiLU):
+        def forward(self, x):
+            seen.append((torch.backends.cudnn.enabled, torch.backends.cudnn.allow_tf32))
+            return super().forward(x)
+
+    monkeypatch.setitem(contenders.POINTWISE, "swish", (lambda _: nn.SiLU(), lambda _: Spy()))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=True):
+        measure.measure(replace(CELL, op="swish", k=None), CPU, ["ours", "eager"], 0, 1, False)
+    assert seen[0] == (True, False)
+    assert set(seen[1:]) == {(True, True)}
+
+
+def test_the_products_suite_crosses_the_cublas_threshold():
+    def in_cublas(cell):
+        layer = contenders.build_layer(cell, "ours")
+        return tuple(cell.shape[0] * fc.weight.numel() > 2**24 for fc in (layer.fc1, layer.fc2))
+
+    sides = set(map(in_cublas, selected("products", "--op", "dyrelu_b")))
+    assert sides == {(False, False), (False, True), (True, True)}
+
+
+def test_the_host_suite_times_stacks_against_three_targets(tmp_path):
+    code, run = run_cli(tmp_path, "host", "--device", "cpu", "--budget", "0", "--rounds", "1")
+    assert code == 0
+    assert tables.target_table(run).count(", host") == 3
+    peers = {"bn_swish": nn.SiLU, "bn_relu": nn.ReLU, "bn_dyrelu_b": nn.ReLU}
+    for cell in selected("host"):
+        stacks = contenders.build_contenders(cell)
+        assert [type(layer).__name__ for layer in stacks["ours"]] == ["BatchNormAct"] * 20
+        assert [type(act) for _, act in stacks.get("relu", stacks["eager"])] == [
+            peers[cell.op]
+        ] * 20
+
+
+def test_pinned_blocks_ignore_the_shipped_threshold(tmp_path, monkeypatch, capsys):
+    calls_kernels = []
+
+    def backend(graph, _inputs):
+        calls_kernels.append("ops.dyrelu_cuda" in graph.code)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    names = ["--contenders", "ours", "kernel", "reference"]
+    code, _ = run_cli(tmp_path, "compiled", "--op", "hardswish", *names, *TINY)
+    assert code == 0
+    assert calls_kernels == [False, True, False]
+    assert "Kernel wins from" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("speedups", "threshold"),
+    [
+        ([2, 2, 2], "100 elements"),
+        ([0.5, 2, 2], "1,000 elements"),
+        ([2, 0.5, 2], "10,000 elements"),
+        ([2, 2, 0.5], "no size measured"),
+    ],
+)
+def test_a_threshold_lies_above_every_loss(speedups, threshold):
+    rows = [
+        row(replace(CELL, shape=(batch, 10, 10)), kernel=1, reference=speedup)
+        for batch, speedup in zip([1, 10, 100], speedups, strict=True)
+    ]
+    assert f"| {threshold} " in tables.threshold_table(rows)
