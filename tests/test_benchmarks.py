@@ -3,13 +3,14 @@
 import math
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from benchmarks import __main__ as cli
-from benchmarks import cells, contenders, measure, options, report, tables, timing
+from benchmarks import cells, constants, contenders, measure, options, report, tables, timing, tune
 from benchmarks.__main__ import main
 from benchmarks.cells import Cell
 from benchmarks.results import Row, Run, Setting
@@ -287,3 +288,81 @@ def test_a_threshold_lies_above_every_loss(speedups, threshold):
         for batch, speedup in zip([1, 10, 100], speedups, strict=True)
     ]
     assert f"| {threshold} " in tables.threshold_table(rows)
+
+
+HEADER = """// kPrefetchBytes = 1; is too few.
+constexpr int kPrefetchBytesMore = 7;
+constexpr std::int64_t kPrefetchBytes = 1 << 3;  // µ
+"""
+
+# In place of the benchmarks: a cell takes as many seconds as the imported package's constant says.
+STAND_IN_BENCHMARK = """
+import json, pathlib, sys, dyrelu_cuda
+header = pathlib.Path(dyrelu_cuda.__file__).parents[1] / "csrc/cpu/tuning.h"
+value = eval(header.read_text("utf-8").split(" = ")[-1].split(";")[0])
+run = json.loads(pathlib.Path(__file__).with_name("run.json").read_text())
+run["rows"][0]["seconds"]["ours"] = value
+pathlib.Path(sys.argv[sys.argv.index("--out") + 1]).write_text(json.dumps(run))
+"""
+
+
+@pytest.fixture
+def stand_in_tree(tmp_path, monkeypatch):
+    files = {
+        "csrc/cpu/tuning.h": HEADER,
+        "dyrelu_cuda/__init__.py": "",
+        "benchmarks/__init__.py": "",
+        "benchmarks/__main__.py": STAND_IN_BENCHMARK,
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text, "utf-8")
+    Run(SETTING, [], [row(ours=1)]).save(tmp_path / "benchmarks/run.json")
+    monkeypatch.setattr(tune, "ROOT", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_rewriting_changes_one_value_and_nothing_else(stand_in_tree):
+    header = constants.header_of("cpu", stand_in_tree)
+    constants.rewrite(header, "kPrefetchBytes", "0")
+    assert header.read_text("utf-8") == HEADER.replace("1 << 3", "0")
+    with pytest.raises(LookupError, match="kPrefetch once"):
+        constants.rewrite(header, "kPrefetch", "0")
+
+
+def test_tuning_times_each_value_in_a_copy_of_its_own(stand_in_tree, capsys):
+    args = ["--device", "cpu", "--constant", "kPrefetchBytes", "--values", "4", "broken"]
+    assert tune.main([*args, "--", "swish", "--op", "mish"]) == 1
+    printed = " ".join(capsys.readouterr().out.split())
+    assert "| 4 | 1 << 3 (shipped again) |" in printed
+    assert "| Mean | | 2.00 | 1.00 |" in printed
+    assert printed.endswith("FAILED kPrefetchBytes = broken")
+    variants = tune.load_variants(Path("results/tuning.json"))
+    assert "NameError" in variants[2].error
+    assert variants[0].cells[-3:] == ["swish", "--op", "mish"]
+    assert constants.header_of("cpu", stand_in_tree).read_text("utf-8") == HEADER
+
+
+@pytest.mark.parametrize(
+    "args",
+    [
+        ["--constant", "kNothing"],
+        ["--values", "1"],
+        ["--constant", "kPrefetchBytes", "--", "--shape", "4x4"],
+    ],
+)
+def test_bad_tuning_options_are_refused(args):
+    with pytest.raises(SystemExit, match="2"):
+        tune.main(["--device", "cpu", *args])
+
+
+@pytest.mark.parametrize("device", list(constants.CONSTANTS))
+def test_every_listed_constant_has_cells(device):
+    assert all(selected(*constant.cells.split()) for constant in constants.CONSTANTS[device])
+
+
+@pytest.mark.parametrize("device", list(constants.CONSTANTS))
+def test_every_listed_constant_is_in_its_header(device):
+    header = constants.header_of(device, constants.ROOT)
+    assert all(constants.find_definition(header, c.name) for c in constants.CONSTANTS[device])
