@@ -1,4 +1,4 @@
-"""What only a GPU can show: streams, graphs, host synchronisation and SyncBatchNorm."""
+"""What only a GPU can show: streams, graphs, cuBLAS, host synchronisation and SyncBatchNorm."""
 
 import copy
 
@@ -15,16 +15,23 @@ pytestmark = pytest.mark.cuda
 SHAPE = (4, 24, 57, 57)  # long enough rows for the sums to need a workspace
 NAMES = [*SKELETONS, "loss_driven"]
 
+# With 960 channels, fc2's products pass 2^24 multiply-adds at batch 37 and fc1's at batch 146.
+products_in_cublas = pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        pytest.param(name, (batch, 960, 2, 2), id=f"{name}-{layers}")
+        for name in ("dyrelu_b", "dyrelu_c", "bn_dyrelu_b")
+        for batch, layers in ((40, "fc2"), (160, "both"))
+    ],
+)
 
-def prepared(name, layout="planar"):
-    x, grad = (random_input(SHAPE, layout, "cuda") for _ in range(2))
-    return make(name, SHAPE, "cuda"), x, grad
+
+def prepared(name, layout="planar", shape=SHAPE):
+    x, grad = (random_input(shape, layout, "cuda") for _ in range(2))
+    return make(name, shape, "cuda"), x, grad
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", NAMES)
-def test_graph_replays_on_new_inputs_and_parameters(name, layout):
-    module, x, grad = prepared(name, layout)
+def assert_graph_replays(module, x, grad):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -33,11 +40,47 @@ def test_graph_replays_on_new_inputs_and_parameters(name, layout):
         captured = results(module, x, grad)
     with torch.no_grad():
         for tensor in (x, grad, *module.parameters()):
-            tensor.mul_(0.7).add_(0.1)
+            tensor.mul_(0.7).add_(torch.randn_like(tensor), alpha=0.02)
     dy.update_loss(module, 0.25)
     expected = results(copy.deepcopy(module), x, grad)
     graph.replay()
     assert_close_results(captured, {key: value.double() for key, value in expected.items()})
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("name", NAMES)
+def test_graph_replays_on_new_inputs_and_parameters(name, layout):
+    assert_graph_replays(*prepared(name, layout))
+
+
+@products_in_cublas
+def test_graph_replays_products_in_cublas(name, shape):
+    assert_graph_replays(*prepared(name, shape=shape))
+
+
+@pytest.mark.parametrize(("batch", "in_cublas"), [(36, False), (37, True)])
+def test_products_go_to_cublas_from_the_size_that_these_tests_assume(batch, in_cublas):
+    module, x, grad = prepared("dyrelu_b", shape=(batch, 960, 2, 2))
+    with torch.autograd.profiler.profile() as profile:
+        results(module, x, grad)
+    called = {event.name for event in profile.function_events}
+    assert bool(called & {"aten::addmm", "aten::mm"}) == in_cublas
+
+
+@products_in_cublas
+def test_tf32_does_not_reach_products_in_cublas(name, shape):
+    module, x, grad = prepared(name, shape=shape)
+    exact = reference_results(module, x, grad)
+    without = results(copy.deepcopy(module), x, grad)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        actual = results(module, x, grad)
+        assert torch.backends.cuda.matmul.allow_tf32
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
+    assert_close_results({"y": actual["y"]}, {"y": exact["y"]})
+    # Not against float64: among so many elements, rounding may move one across a kink.
+    assert_close_results(actual, {key: value.double() for key, value in without.items()})
 
 
 @pytest.mark.parametrize("name", NAMES)
