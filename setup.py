@@ -25,23 +25,23 @@ class CopySources(build_py):
 class BuildKernels(build_ext):
     def run(self) -> None:
         sys.path.insert(0, str(ROOT))
-        from dyrelu_cuda._build import architectures, cache, errors
-        from dyrelu_cuda._build.recipe import core_recipe, gpu_recipe
+        from dyrelu_cuda._build import architectures, builder, cache, errors
+        from dyrelu_cuda._build.recipe import core_recipe, every_library_recipe, gpu_recipe
 
-        recipes = [core_recipe()]
+        recipes = [core_recipe(), *every_library_recipe("cpu")]
         if architectures.cuda_is_wanted():
-            recipes.append(gpu_recipe())
+            recipes += [gpu_recipe(), *every_library_recipe("cuda")]
         root = ROOT if self.inplace else Path(self.build_lib).resolve()
         folder = root / cache.PREBUILT_FOLDER.relative_to(ROOT)
         shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
-        for recipe in recipes:
-            try:
-                cache.build_into(folder, recipe)
-            except errors.KernelsUnavailableError as error:
-                if errors.kernels_are_required():
-                    raise
-                self.warn(f"{recipe.name} is left to be compiled on first use. {error}")
+        outcomes = builder.build_into(folder, recipes).values()
+        for lock in folder.glob("*.lock"):
+            lock.unlink()
+        failures = {o.cause: o for o in outcomes if isinstance(o, errors.KernelsUnavailableError)}
+        for error in failures.values():
+            if errors.kernels_are_required():
+                raise error
+            self.warn(f"Some kernels are left to be compiled on first use. {error}")
 
 
 class KernelDistribution(Distribution):

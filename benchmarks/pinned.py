@@ -6,12 +6,12 @@ from unittest import mock
 
 from torch import Tensor, nn
 
-from dyrelu_cuda import _compiled
+from dyrelu_cuda._runtime import compiled
 
 
 def threshold_set_to(elements: int | None) -> AbstractContextManager[object]:
     """Makes graphs that are traced meanwhile call the kernels from this size; with None, never."""
-    return mock.patch.multiple(_compiled, _smallest_for_kernel=lambda *_: elements)
+    return mock.patch.multiple(compiled, _smallest_for_kernel=lambda *_: elements)
 
 
 # Dynamo reuses a graph for any module of the same types, so each choice has a type of its own.

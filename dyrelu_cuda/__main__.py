@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from . import functional, loader, modules
+from ._ops.activations import ACTIVATIONS
+from .modules.binding import module_of
 
 _SHAPE = (4, 24, 7, 7)
 _TOLERANCE = 1e-5
@@ -24,20 +26,46 @@ class _MaxAffine(nn.Module):
         return functional.max_affine(x, *self.lines)
 
 
+class _SqueezeExcite(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(channels, 8), nn.Linear(8, channels))
+
+    def forward(self, x: Tensor) -> Tensor:
+        fc1, fc2 = self.layers
+        return functional.squeeze_excite(x, fc1.weight, fc1.bias, fc2.weight, fc2.bias)  # type: ignore[arg-type]
+
+
+class _WithResidual(nn.Module):
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.layer(x, residual=x.flip(0))
+
+
 def _layers() -> Iterator[tuple[str, nn.Module]]:
     channels = _SHAPE[1]
     yield "max_affine", _MaxAffine(channels)
+    yield "squeeze_excite", _SqueezeExcite(channels)
     for sized in (modules.DyReLUA, modules.DyReLUB, modules.DyReLUC):
         yield sized.__name__, sized(channels)
-    for with_beta in (modules.Swish, modules.LiSHT):
-        yield with_beta.__name__, with_beta(learnable=True, channels=channels)
-    for plain in (modules.HardSwish, modules.HardSigmoid, modules.Mish, modules.LossDynamicReLU):
-        yield plain.__name__, plain()
-    for act in (modules.Swish(), modules.DyReLUB(channels)):
+    yield "Swish, learnable", modules.Swish(learnable=True, channels=channels)
+    after_norm: list[nn.Module] = [modules.DyReLUB(channels)]
+    for row in ACTIVATIONS:
+        if ours := module_of(row):
+            yield ours.__name__, ours()
+        if row.torch_module:
+            after_norm.append(row.torch_module())
+    for act in after_norm:
         yield (
             f"BatchNorm + {type(act).__name__}",
             modules.BatchNormAct(nn.BatchNorm2d(channels), act),
         )
+    for act in (nn.ReLU(), modules.DyReLUB(channels)):
+        layer = modules.GroupNormAct(nn.GroupNorm(4, channels), act)
+        yield f"GroupNorm + residual + {type(act).__name__}", _WithResidual(layer)
 
 
 def _error(layer: nn.Module, x: Tensor) -> Tensor:
@@ -90,7 +118,7 @@ def main() -> int:
             error = torch.stack([_error(layer, x) for x in inputs]).max().item()
             passed = error <= _TOLERANCE
             failed |= not passed
-            print(f"{device:5}{name:21} error {error:.1e}  {'ok' if passed else 'WRONG'}")
+            print(f"{device:5}{name:32} error {error:.1e}  {'ok' if passed else 'WRONG'}")
     return int(failed)
 
 

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import _defaults as default
+
 __all__ = [
     "dyrelu",
     "hardsigmoid",
@@ -21,12 +23,11 @@ __all__ = [
     "lisht",
     "max_affine",
     "mish",
+    "squeeze_excite",
     "swish",
 ]
 
 Function = Callable[[Tensor], Tensor]
-
-TEMPERATURE, DIVISOR = 10.0, 3.0  # DY-ReLU-C's, as in the paper.
 
 # Every gate is exactly constant beyond this argument, in float64 too. Clamping to it changes no
 # result, and keeps `0 * inf` out of values and gradients.
@@ -66,24 +67,20 @@ def dyrelu(
     fc2_bias: Tensor,
     attention_weight: Tensor | None = None,
     *,
-    gate: str = "sigmoid",
-    init_slopes: Sequence[float] = (1.0, 0.0),
-    init_intercepts: Sequence[float] = (0.0, 0.0),
-    lambda_a: float = 1.0,
-    lambda_b: float = 0.5,
-    temperature: float = TEMPERATURE,
-    divisor: float = DIVISOR,
+    gate: str = default.GATE,
+    init_slopes: Sequence[float] = default.INIT_SLOPES,
+    init_intercepts: Sequence[float] = default.INIT_INTERCEPTS,
+    lambda_a: float = default.LAMBDA_A,
+    lambda_b: float = default.LAMBDA_B,
+    temperature: float = default.TEMPERATURE,
+    divisor: float = default.DIVISOR,
 ) -> Tensor:
     wide = widen(x)
-
-    def linear(v: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(v, weight.to(v.dtype), None if bias is None else bias.to(v.dtype))
-
     terms = dyrelu_terms(
         wide,
-        partial(linear, weight=fc1_weight, bias=fc1_bias),
-        partial(linear, weight=fc2_weight, bias=fc2_bias),
-        None if attention_weight is None else partial(linear, weight=attention_weight),
+        partial(_linear, weight=fc1_weight, bias=fc1_bias),
+        partial(_linear, weight=fc2_weight, bias=fc2_bias),
+        None if attention_weight is None else partial(_linear, weight=attention_weight),
         gate=gate,
         init_slopes=init_slopes,
         init_intercepts=init_intercepts,
@@ -106,16 +103,14 @@ def dyrelu_terms(
     init_intercepts: Sequence[float],
     lambda_a: float,
     lambda_b: float,
-    temperature: float = TEMPERATURE,
-    divisor: float = DIVISOR,
+    temperature: float,
+    divisor: float,
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """The slopes, intercepts and attention that DY-ReLU hands to `max_affine`."""
     k = len(init_slopes)
-    rows = x.flatten(2) if x.dim() > 2 else x.unsqueeze(2)
-    empty = not torch.jit.is_tracing() and x.numel() == 0
+    rows = _rows(x)
     with without_autocast(x):
-        # A mean of nothing is NaN, and would reach the weights' gradients.
-        terms = fc2(F.relu(fc1(rows.sum(2) if empty else rows.mean(2))))
+        terms = fc2(F.relu(fc1(_pool(rows))))
         scores = None if score is None else score(rows.transpose(1, 2)).squeeze(2)
     # tanh(t / 2) is 2 sigmoid(t) - 1 without the cancellation.
     gated = F.hardtanh(terms / 3) if gate == "hard" else torch.tanh(terms / 2)
@@ -125,12 +120,31 @@ def dyrelu_terms(
     ]
     attention = None
     if scores is not None:
-        if not empty:
+        if not _is_empty(x):
             scores = scores - scores.detach().amax(1, keepdim=True)
         shares = torch.softmax(scores / temperature, 1)
         attention = (shares * math.prod(x.shape[2:]) / divisor).clamp(max=1.0)
         attention = attention.reshape(x.shape[0], 1, *x.shape[2:])
     return torch.stack(slopes, 2), torch.stack(intercepts, 2), attention
+
+
+def squeeze_excite(
+    x: Tensor,
+    fc1_weight: Tensor,
+    fc1_bias: Tensor | None,
+    fc2_weight: Tensor,
+    fc2_bias: Tensor | None,
+    *,
+    activation: str = default.HIDDEN_ACTIVATION,
+    gate: str = default.GATE,
+) -> Tensor:
+    wide = widen(x)
+    with without_autocast(x):
+        hidden = _linear(_pool(_rows(wide)), fc1_weight, fc1_bias)
+        hidden = swish(hidden) if activation == "silu" else F.relu(hidden)
+        logits = _linear(hidden, fc2_weight, fc2_bias)
+    gain = hardsigmoid(logits) if gate == "hard" else torch.sigmoid(logits)
+    return (wide * gain[(...,) + (None,) * (x.dim() - 2)]).to(x.dtype)
 
 
 def without_autocast(x: Tensor) -> AbstractContextManager[object]:
@@ -140,14 +154,14 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
     return nullcontext()
 
 
-def swish(x: Tensor, beta: float | Tensor = 1.0) -> Tensor:
+def swish(x: Tensor, beta: float | Tensor = default.BETA) -> Tensor:
     if _is_plainly_positive(beta):
         low = widen(x).clamp(min=-_SATURATED / beta)
         return (low * torch.sigmoid((low * beta).clamp(max=_SATURATED))).to(x.dtype)
     return _self_gated(x, torch.sigmoid, beta)
 
 
-def lisht(x: Tensor, beta: float | Tensor = 1.0) -> Tensor:
+def lisht(x: Tensor, beta: float | Tensor = default.BETA) -> Tensor:
     if _is_plainly_positive(beta):
         wide = widen(x)
         return (wide * torch.tanh((wide * beta).clamp(-_SATURATED, _SATURATED))).to(x.dtype)
@@ -177,20 +191,22 @@ def leaky_relu(x: Tensor, slope: float | Tensor) -> Tensor:
         return F.prelu(wide, slope.to(wide.dtype).reshape(-1)).to(x.dtype)
 
 
-def batch_norm(
-    x: Tensor, statistics: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float
-) -> Tensor:
-    """By `statistics`, a mean and a variance, or else the batch's own.
+def _rows(x: Tensor) -> Tensor:
+    return x.flatten(2) if x.dim() > 2 else x.unsqueeze(2)
 
-    Not F.batch_norm, whose CPU gradient is wrong for some strides in dimensions of size 1.
-    """
-    if statistics is None:
-        variance, mean = torch.var_mean(x, [0, *range(2, x.dim())], correction=0)
-    else:
-        mean, variance = statistics
-    y = (x - _per_channel(mean, x)) * _per_channel(torch.rsqrt(variance + eps), x)
-    y = y if weight is None else y * _per_channel(weight, x)
-    return y if bias is None else y + _per_channel(bias, x)
+
+def _is_empty(x: Tensor) -> bool:
+    return not torch.jit.is_tracing() and x.numel() == 0
+
+
+def _pool(rows: Tensor) -> Tensor:
+    # A mean of nothing is NaN, and would reach the weights' gradients.
+    return rows.sum(2) if _is_empty(rows) else rows.mean(2)
+
+
+def _linear(v: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    matrix = weight if weight.dim() == 2 else weight.flatten(1)
+    return F.linear(v, matrix.to(v.dtype), None if bias is None else bias.to(v.dtype))
 
 
 def _is_plainly_positive(beta: float | Tensor) -> bool:
@@ -203,11 +219,11 @@ def _self_gated(x: Tensor, gate: Function, beta: float | Tensor) -> Tensor:
     wide = widen(x)
     largest = torch.finfo(wide.dtype).max
     finite = wide.clamp(-largest, largest)
-    opening = gate((finite * _per_channel(beta, wide)).clamp(-_SATURATED, _SATURATED))
+    opening = gate((finite * per_channel(beta, wide)).clamp(-_SATURATED, _SATURATED))
     return (torch.where(opening == 0, finite, wide) * opening).to(x.dtype)
 
 
-def _per_channel(value: float | Tensor, x: Tensor) -> float | Tensor:
+def per_channel(value: float | Tensor, x: Tensor) -> float | Tensor:
     if not isinstance(value, Tensor):
         return value
     return value.to(x.dtype).reshape((-1,) + (1,) * (x.dim() - 2) if x.dim() else ())

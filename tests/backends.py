@@ -3,18 +3,18 @@
 import functools
 import os
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
-import emulator
 import pytest
+from emulator import H100_MULTIPROCESSORS, Emulator
 
-from dyrelu_cuda import _router, loader
+from dyrelu_cuda import loader
 from dyrelu_cuda._build.recipe import CSRC
 from dyrelu_cuda._build.toolkit import find_toolkit
+from dyrelu_cuda._runtime import router
 
 SANITIZE = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 SANITIZED = os.environ.get("DYRELU_TEST_SANITIZED") == "1"
@@ -23,7 +23,7 @@ SANITIZED = os.environ.get("DYRELU_TEST_SANITIZED") == "1"
 @dataclass
 class Backend:
     name: str
-    calls: Counter = field(default_factory=Counter)
+    calls: Counter = field(default_factory=Counter)  # of "forward" and "backward"
 
     @property
     def device(self):
@@ -48,46 +48,60 @@ def load_emulator():
     skip_without_toolkit()
     csrc = Path(os.environ.get("DYRELU_TEST_CSRC", CSRC))  # a copy with a planted defect
     if SANITIZED:
-        return emulator.build(csrc, flags=("-O0", *SANITIZE), link_flags=SANITIZE)
-    return emulator.build(csrc)
+        return Emulator(csrc, flags=("-O0", *SANITIZE), link_flags=SANITIZE)
+    return Emulator(csrc)
 
 
-def load_sanitized_core():
+def sanitize_every_build():
     """Makes the whole process use ops and CPU kernels that were built with ASan and UBSan."""
-    recipe = loader.core_recipe()
-    recipe = replace(
-        recipe, flags=(*recipe.flags, "-O1", *SANITIZE), link_flags=recipe.link_flags + SANITIZE
+
+    def sanitized(make_recipe):
+        def make(*arguments):
+            recipe = make_recipe(*arguments)
+            flags = (*recipe.flags, "-O1", *SANITIZE)
+            return replace(recipe, flags=flags, link_flags=recipe.link_flags + SANITIZE)
+
+        return make
+
+    loader.core_recipe = sanitized(loader.core_recipe)
+    loader.library_recipe = sanitized(loader.library_recipe)
+
+
+class Intercepted:
+    """Kernels whose entries go through intercept("forward" or "backward", entry, arguments)."""
+
+    def __init__(self, kernels, intercept):
+        self.kernels, self.intercept = kernels, intercept
+
+    def __getattr__(self, name):
+        found = getattr(self.kernels, name)
+        if not callable(found):
+            return found
+        return lambda *arguments: self.intercept(name.rpartition("_")[2], found, arguments)
+
+
+def intercepting(intercept, kernels_for=loader.kernels_for):
+    return mock.patch.object(
+        router, "kernels_for", new=lambda *key: Intercepted(kernels_for(*key), intercept)
     )
-    with mock.patch.object(loader, "core_recipe", return_value=recipe):
-        loader.kernels_for("cpu")
-
-
-def returning(value):
-    return lambda _device_type: value
 
 
 @contextmanager
-def using(name, multiprocessors=emulator.H100_MULTIPROCESSORS):
+def using(name, multiprocessors=H100_MULTIPROCESSORS):
     """Runs ops on the named back end, and counts the native calls."""
-    backend = Backend(name)
-    core = loader.kernels_for(backend.device)
+    backend, kernels_for = Backend(name), loader.kernels_for
+    if backend.emulated:
+        load_emulator().configure(name.endswith("reversed"), multiprocessors)
+        kernels_for = load_emulator().kernels_for
 
-    def counted(entry):
-        def call(*arguments):
-            backend.calls[entry] += 1
-            return getattr(core, entry)(*arguments)
+    def count(direction, entry, arguments):
+        backend.calls[direction] += 1
+        return entry(*arguments)
 
-        return call
-
-    spy = SimpleNamespace(forward=counted("forward"), backward=counted("backward"))
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(_router, "kernels_for", new=returning(spy)))
-        if backend.emulated:
-            reverse = name.endswith("reversed")
-            stack.enter_context(emulator.installed(load_emulator(), reverse, multiprocessors))
+    with intercepting(count, kernels_for):
         yield backend
 
 
 def reference_only():
     """Makes every module run in plain PyTorch."""
-    return mock.patch.object(_router, "kernels_for", new=returning(None))
+    return mock.patch.object(router, "kernels_for", return_value=None)

@@ -5,20 +5,45 @@ from torch import nn
 
 import dyrelu_cuda as dy
 from dyrelu_cuda import functional
+from dyrelu_cuda._ops.activations import ACTIVATIONS
+from dyrelu_cuda.modules.binding import module_of
 
 
 class MaxAffine(nn.Module):
-    """`max_affine` with its arguments as parameters."""
+    """`max_affine`, or a `layer` that ends in it, with its arguments as parameters."""
 
-    def __init__(self, shape, k=2, table=None, intercepts=True, attention=False):
+    def __init__(self, shape, k=2, table=None, intercepts=True, attention=False, layer=None):
         super().__init__()
+        self.layer = layer or dy.MaxAffine()
         table = [size if full else 1 for size, full in zip(shape, table or (1, 1), strict=False)]
         self.slopes = nn.Parameter(torch.randn(*table, k))
         self.intercepts = nn.Parameter(torch.randn(*table, k)) if intercepts else None
         self.attention = nn.Parameter(torch.randn(shape[0], 1, *shape[2:])) if attention else None
 
     def forward(self, x):
-        return functional.max_affine(x, self.slopes, self.intercepts, self.attention)
+        return self.layer(x, self.slopes, self.intercepts, self.attention)
+
+
+class SqueezeExcite(nn.Module):
+    def __init__(self, channels, bias=True, **options):
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(channels, 5, bias), nn.Linear(5, channels, bias)
+        self.options = options
+
+    def forward(self, x):
+        weights = self.fc1.weight, self.fc1.bias, self.fc2.weight, self.fc2.bias
+        return functional.squeeze_excite(x, *weights, **self.options)
+
+
+class WithResidual(nn.Module):
+    """The residual is made from x, so that x's gradient holds both."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.layer = layer
+
+    def forward(self, x, slopes=None, intercepts=None, attention=None):
+        return self.layer(x, slopes, intercepts, attention, residual=x.flip(-1))
 
 
 class SideBySide(nn.ModuleList):
@@ -35,10 +60,10 @@ def randomised(module):
             if isinstance(part, nn.Linear):
                 for parameter in part.parameters():
                     parameter.normal_(std=1.5 / part.in_features**0.5)
-            elif isinstance(part, nn.modules.batchnorm._BatchNorm):
-                for values in (part.weight, part.running_var):
+            elif isinstance(part, nn.modules.batchnorm._BatchNorm | nn.GroupNorm):
+                for values in (part.weight, getattr(part, "running_var", None)):
                     values is None or values.uniform_(0.5, 2)
-                for values in (part.bias, part.running_mean):
+                for values in (part.bias, getattr(part, "running_mean", None)):
                     values is None or values.normal_()
             elif isinstance(getattr(part, "beta", None), torch.Tensor):
                 part.beta.uniform_(0.5, 2)
@@ -48,6 +73,12 @@ def randomised(module):
 def batch_norm(shape, **options):
     kind = {2: nn.BatchNorm1d, 3: nn.BatchNorm1d, 4: nn.BatchNorm2d, 5: nn.BatchNorm3d}[len(shape)]
     return kind(shape[1], **options)
+
+
+def group_norm(shape, **options):
+    channels = shape[1]
+    groups = next((n for n in (4, 3, 2) if channels % n == 0 and channels > 2 * n), 1)
+    return nn.GroupNorm(groups, channels, **options)
 
 
 # Each row makes a module for an input shape.
@@ -64,34 +95,55 @@ MAX_AFFINE = {
     "max_affine_attention": lambda s: MaxAffine(s, attention=True),
     "max_affine_shared_k5": lambda s: MaxAffine(s, 5, table=(0, 0), intercepts=False),
 }
-POINTWISE = {
-    "swish": lambda s: dy.Swish(),
+SQUEEZE_EXCITE = {
+    "squeeze_excite": lambda s: SqueezeExcite(s[1], activation="silu"),
+    "squeeze_excite_hard": lambda s: SqueezeExcite(s[1], bias=False, gate="hard"),
+}
+# Every module in the package's table as it comes, and then those that have options.
+POINTWISE = {row.name: lambda s, row=row: module_of(row)() for row in ACTIVATIONS if row.module} | {
     "swish_fixed_beta": lambda s: dy.Swish(beta=-1.7),
     "swish_beta": lambda s: dy.Swish(learnable=True),
     "swish_channel_beta": lambda s: dy.Swish(learnable=True, channels=s[1]),
-    "lisht": lambda s: dy.LiSHT(),
     "lisht_channel_beta": lambda s: dy.LiSHT(learnable=True, channels=s[1]),
-    "hardswish": lambda s: dy.HardSwish(),
-    "hardsigmoid": lambda s: dy.HardSigmoid(),
-    "mish": lambda s: dy.Mish(),
-    "loss_driven": lambda s: dy.LossDynamicReLU(0.9),
-    "loss_driven_exponential": lambda s: dy.LossDynamicReLU(0.5, exponential=True),
+    "loss_driven": lambda s: dy.LossDynamicReLU(0.5, exponential=True),
 }
 TORCH = {
-    kind.__name__: lambda s, kind=kind: kind()
-    for kind in (nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish, nn.Mish)
+    row.torch_module.__name__: lambda s, kind=row.torch_module: kind()
+    for row in ACTIVATIONS
+    if row.torch_module
 }
 FUSABLE = {name: make for name, make in (DYRELU | POINTWISE | TORCH).items() if name != "dyrelu_c"}
-NORMED = {
-    f"bn_{name}": lambda s, make=make: dy.BatchNormAct(batch_norm(s), make(s))
-    for name, make in FUSABLE.items()
-} | {
-    f"frozen_bn_{name}": lambda s, name=name: dy.BatchNormAct(
-        batch_norm(s), FUSABLE[name](s)
-    ).eval()
-    for name in ("dyrelu_b", "swish_channel_beta")
+PREFIXES = {
+    "bn": lambda s, act: dy.BatchNormAct(batch_norm(s), act),
+    "frozen_bn": lambda s, act: PREFIXES["bn"](s, act).eval(),
+    "gn": lambda s, act: dy.GroupNormAct(group_norm(s), act),
 }
-OPS = DYRELU | MAX_AFFINE | POINTWISE | NORMED
+PREFIXES |= {
+    f"residual_{name}": lambda s, act, make=make: WithResidual(make(s, act))
+    for name, make in PREFIXES.items()
+}
+
+
+def chains(prefix, *activations):
+    def make(shape, name):
+        if name == "max_affine":
+            return MaxAffine(shape, layer=PREFIXES[prefix](shape, dy.MaxAffine()))
+        return PREFIXES[prefix](shape, FUSABLE[name](shape))
+
+    return {f"{prefix}_{name}": lambda s, name=name: make(s, name) for name in activations}
+
+
+CHAINS = (
+    chains("bn", *FUSABLE, "max_affine")
+    | chains("frozen_bn", "dyrelu_b", "swish_channel_beta", "max_affine")
+    | chains("gn", "swish", "swish_beta", "dyrelu_b", "max_affine")
+    | chains("residual_bn", "ReLU", "swish_channel_beta", "dyrelu_b", "max_affine")
+    | chains("residual_frozen_bn", "ReLU", "swish", "dyrelu_a")
+    | chains("residual_gn", "ReLU", "dyrelu_b")
+)
+OPS = DYRELU | MAX_AFFINE | SQUEEZE_EXCITE | POINTWISE | CHAINS
+# Those, and the kernels that differ from one of them in the formula alone.
+EVERY_KERNEL = OPS | chains("residual_bn", *TORCH, "lisht", "hardsigmoid")
 
 # One op for each way through the loops.
 SKELETONS = [
@@ -99,11 +151,15 @@ SKELETONS = [
     "dyrelu_b",
     "dyrelu_c",
     "max_affine_attention",
+    "squeeze_excite",
     "swish",
     "swish_beta",
     "swish_channel_beta",
     "bn_dyrelu_b",
     "bn_swish",
+    "gn_swish",
+    "residual_bn_ReLU",
+    "residual_gn_dyrelu_b",
 ]
 DTYPES = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 LAYOUTS = ["planar", "channels_last"]
@@ -111,7 +167,9 @@ LAYOUTS = ["planar", "channels_last"]
 
 def make(name, shape, device="cpu", dtype=torch.float32):
     """The named op with random parameters, which are float32 beside a half input."""
-    return randomised(OPS[name](shape)).to(device, torch.promote_types(dtype, torch.float32))
+    return randomised(EVERY_KERNEL[name](shape)).to(
+        device, torch.promote_types(dtype, torch.float32)
+    )
 
 
 def laid_out(values, layout):

@@ -42,15 +42,16 @@ def distance(value, exact):
 def assert_close_results(actual, exact, tolerance=SUM_TOLERANCE[torch.float32]):
     assert actual.keys() == exact.keys()
     for name, value in actual.items():
-        assert distance(value, exact[name]) <= tolerance * exact[name].double().norm(), name
+        error, size = distance(value, exact[name]), exact[name].double().norm().item()
+        assert error <= tolerance * size, f"{name} is off by {error:.3g} in {size:.3g}"
 
 
-def assert_matches_reference(module, x, grad=None, x_needs_grad=True):
+def assert_matches_reference(module, x, grad=None, x_needs_grad=True, forward=None):
     """Holds the module to the documented accuracy, and returns its results."""
     grad = torch.randn_like(x) if grad is None else grad
     before = copy.deepcopy(module)
     exact = reference_results(before, x, grad, x_needs_grad)
-    actual = results(module, x, grad, x_needs_grad)
+    actual = results(module, x, grad, x_needs_grad, forward)
     assert actual["y"].dtype == x.dtype
     assert actual.keys() == exact.keys()
     for name, value in actual.items():

@@ -1,5 +1,7 @@
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,21 +18,34 @@ def pytest_configure(config):
     for marker in (
         "cuda: needs a GPU",
         "emulated: runs the CUDA kernels on the CPU",
+        "every_kernel: together, these launch each kernel that an op can reach",
         "sanitizer: the subset that also runs under memory checkers",
+        "slow: runs with --all",
         "huge: more than 2^31 elements; runs with --huge",
     ):
         config.addinivalue_line("markers", marker)
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cudnn.allow_tf32 = False
     if backends.SANITIZED:
-        backends.load_sanitized_core()
+        backends.sanitize_every_build()
 
 
 def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="add the slow tests, as CI does")
     parser.addoption("--huge", action="store_true", help="run the tests that need 16 GB of memory")
 
 
+def is_slow(item):
+    """The second thread order is there for barriers, which the loops' own tests reach."""
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    repeats = parameters.get("backend") == "emulated-reversed"
+    return item.get_closest_marker("slow") or (repeats and not item.get_closest_marker("sanitizer"))
+
+
 def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        config.hook.pytest_deselected(items=list(filter(is_slow, items)))
+        items[:] = [item for item in items if not is_slow(item)]
     for item in items:
         if item.get_closest_marker("cuda"):
             item.add_marker(needs_gpu)
@@ -40,6 +55,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(autouse=True)
 def seeded():
+    random.seed(0)
+    np.random.seed(0)
     torch.manual_seed(0)
 
 

@@ -9,8 +9,9 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import cases
-import emulator
 import torch
+from backends import intercepting
+from emulator import H100_MULTIPROCESSORS, Emulator
 from tabulate import tabulate
 
 from benchmarks.cells import MOBILENET, UNUSUAL
@@ -24,13 +25,14 @@ FLAGS = (
 )
 
 
-def count(kernels, name, shape, layout, dtype):
+def count(emulator, name, shape, layout, dtype):
     module, x = cases.make(name, shape), cases.random_input(shape, layout, dtype=dtype)
-    with emulator.installed(kernels):
+    emulator.configure(False, H100_MULTIPROCESSORS)
+    with intercepting(lambda _, entry, arguments: entry(*arguments), emulator.kernels_for):
         y = module(x.requires_grad_())
-        forward = len(kernels.launches())
+        forward = len(emulator.launches())
         y.backward(x.detach().clone())
-        launches = kernels.launches()
+        launches = emulator.launches()
     sweeps = [launch for launch in launches if launch[3]]
     blocks, threads, active, moved, wide = zip(*sweeps, strict=True)
     return {
@@ -46,11 +48,13 @@ def count(kernels, name, shape, layout, dtype):
 
 
 if __name__ == "__main__":
-    kernels = emulator.build(flags=FLAGS)
+    emulator = Emulator(flags=FLAGS)
     cells = [("dyrelu_b", shape) for shape in (*MOBILENET, *UNUSUAL)]
-    cells += [(name, MOBILENET[0]) for name in ("dyrelu_c", "bn_dyrelu_b", "bn_swish", "swish")]
+    others = ["dyrelu_c", "bn_dyrelu_b", "bn_swish", "swish", "gn_swish", "bn_max_affine"]
+    others += ["residual_bn_ReLU", "residual_bn_dyrelu_b", "squeeze_excite"]
+    cells += [(name, MOBILENET[0]) for name in others]
     rows = [
-        count(kernels, name, shape, layout, torch.bfloat16)
+        count(emulator, name, shape, layout, torch.bfloat16)
         for name, shape in cells
         for layout in cases.LAYOUTS
     ]

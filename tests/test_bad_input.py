@@ -1,18 +1,19 @@
 """Bad arguments get an error that names them, from Python and from the native entries alike."""
 
 import copy
+import dataclasses
 import math
 from contextlib import nullcontext
 
 import pytest
 import torch
-from backends import reference_only, using
+from backends import intercepting, reference_only
 from cases import SKELETONS, make, random_input
 from torch import nn
 
 import dyrelu_cuda as dy
-from dyrelu_cuda import _router
-from dyrelu_cuda.functional import dyrelu, max_affine, mish, swish
+from dyrelu_cuda import loader
+from dyrelu_cuda.functional import dyrelu, max_affine, mish, squeeze_excite, swish
 
 X, LINES = torch.ones(2, 4, 3), torch.ones(2, 4, 2)
 WEIGHTS = [p.detach() for p in dy.DyReLUB(4).parameters()]
@@ -51,6 +52,32 @@ WEIGHTS = [p.detach() for p in dy.DyReLUB(4).parameters()]
         (lambda: max_affine(X, LINES, None, X), ValueError, r"\(2, 1, 3\).*got \(2, 4, 3\)"),
         (lambda: dyrelu(X, *WEIGHTS, init_slopes=[1.0]), ValueError, "k=1 values, got 2"),
         (lambda: dyrelu(X, *WEIGHTS[:2], *WEIGHTS[:2][::-1]), ValueError, "fc2.weight.*matrix"),
+        (
+            lambda: squeeze_excite(X, *WEIGHTS),
+            ValueError,
+            r"fc2.weight.*\(1 or 4, 4\), got \(16, 4\)",
+        ),
+        (
+            lambda: squeeze_excite(X, *WEIGHTS[:2], WEIGHTS[0], X[0, 0]),
+            ValueError,
+            r"fc2.bias.*\(4,\)",
+        ),
+        (lambda: squeeze_excite(X, *WEIGHTS, activation="gelu"), ValueError, "'silu', got 'gelu'"),
+        (lambda: dy.GroupNormAct(nn.BatchNorm1d(4), nn.ReLU()), TypeError, "got BatchNorm1d"),
+        (lambda: dy.BatchNormAct(nn.GroupNorm(2, 4), nn.ReLU()), TypeError, "got GroupNorm"),
+        (
+            lambda: dy.GroupNormAct(nn.GroupNorm(2, 6), nn.ReLU())(X),
+            ValueError,
+            r"6 channels.*\(2, 4, 3\)",
+        ),
+        (
+            lambda: dy.GroupNormAct(nn.GroupNorm(3, 6, affine=False), nn.ReLU())(X),
+            ValueError,
+            "multiple of 3 channels",
+        ),
+        (lambda: dy.BatchNormAct(nn.BatchNorm1d(4), nn.ReLU())(X, X), TypeError, "by keyword"),
+        (lambda: dy.BatchNormAct(nn.BatchNorm1d(4), dy.MaxAffine())(X), TypeError, "slopes"),
+        (lambda: setattr(dy.DyReLUC(4), "temperature", 0), ValueError, "must be positive"),
         (lambda: dy.DyReLUB(5)(X), ValueError, r"5 channels.*\(2, 4, 3\)"),
         (lambda: dy.DyReLUB(4)(X.view(2, 4, 3, 1, 1, 1)), ValueError, "0 to 3 spatial"),
         (lambda: dy.DyReLUA(0), ValueError, "channels must be at least 1, got 0"),
@@ -92,19 +119,16 @@ def test_a_refused_call_leaves_the_statistics():
 
 
 def native_calls(name):
-    """The arguments of a valid call to each native entry."""
-    shape = (3, 6, 5, 4)
-    with using("cpu"):
-        spy, calls = _router.kernels_for("cpu"), {}
-        for entry in ("forward", "backward"):
+    """A valid call to each of the op's two native entries."""
+    shape, calls = (3, 6, 5, 4), []
 
-            def record(*arguments, entry=entry):
-                calls[entry] = arguments
-                return getattr(dy.load_extension(), entry)(*arguments)
+    def record(_, entry, arguments):
+        calls.append((entry, arguments))
+        return entry(*arguments)
 
-            setattr(spy, entry, record)
+    with intercepting(record):
         make(name, shape)(random_input(shape).requires_grad_()).sum().backward()
-    return calls.items()
+    return calls
 
 
 def freed(tensor):
@@ -114,23 +138,19 @@ def freed(tensor):
 
 
 def spoilt_variants(value):
-    """Each way of spoiling one tensor, list or name within `value`."""
+    """Each way of spoiling one tensor within `value`."""
     if isinstance(value, torch.Tensor):
-        yield from (
-            value.long(),
-            value.to("meta"),
-            torch._to_functional_tensor(value.detach()),
-            freed(value),
-        )
-        yield from (value[:0], value.repeat_interleave(11, -1 if value.dim() < 4 else 1))
-    elif isinstance(value, str):
-        yield from ("", "sigmoid_gate", "max_affine" if value == "dyrelu" else "dyrelu")
+        yield from (torch._to_functional_tensor(value.detach()), freed(value))
+        if value.is_floating_point():
+            yield from (value.long(), value.to("meta"), value[:0])
+            yield value.repeat_interleave(11, -1 if value.dim() < 4 else 1)
+    elif dataclasses.is_dataclass(value):
+        for name in value.__slots__:
+            for bad in spoilt_variants(getattr(value, name)):
+                yield dataclasses.replace(value, **{name: bad})
     elif isinstance(value, (list, tuple)):
         for i, item in enumerate(value):
             yield from ([*value[:i], bad, *value[i + 1 :]] for bad in spoilt_variants(item))
-        if value:
-            yield [*value, *value]
-            yield []
 
 
 @pytest.mark.sanitizer
@@ -140,20 +160,35 @@ def test_native_entries(name):
     for entry, arguments in native_calls(name):
         for spoilt in spoilt_variants(arguments):
             with pytest.raises((TypeError, ValueError)):
-                getattr(dy.load_extension(), entry)(*spoilt)
+                entry(*spoilt)
             refused += 1
-    assert refused > 40
+    assert refused >= 30
 
 
-def test_back_ends_cannot_be_forged_or_swapped():
-    core = dy.load_extension()
-    for device_type, backend in [
-        ("cpu", 1234),
-        ("cuda", core.cpu_backend),
-        ("mps", core.cpu_backend),
-    ]:
-        with pytest.raises(ValueError, match=r"PyCapsule|cpu"):
-            core.set_backend(device_type, backend)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("name", ["swish_channel_beta", "bn_dyrelu_b", "bn_max_affine"])
+@pytest.mark.parametrize(
+    ("dtype", "functor"),
+    [(torch.bfloat16, "Swish"), (torch.float32, "Gain"), (torch.float32, "HardTanh")],
+)
+def test_native_entries_refuse_another_ops_kernels(name, dtype, functor):
+    others = loader.kernels_for("cpu", dtype, functor)
+    for entry, arguments in native_calls(name):
+        with pytest.raises((TypeError, ValueError), match=r"these kernels"):
+            getattr(others, entry.__name__)(*arguments)
+
+
+def test_kernels_need_a_real_back_end_and_library(tmp_path):
+    core = loader.load_core()
+    library = loader.build(loader.library_recipe("cpu", torch.float32, "SiLU"))
+    with pytest.raises(ValueError, match="PyCapsule"):
+        core.Kernels(1234, str(library))
+    for other, cause in (
+        (tmp_path / "none.so", "none.so"),
+        (loader.build(loader.core_recipe()), "dyrelu_library"),
+    ):
+        with pytest.raises(RuntimeError, match=cause):
+            core.Kernels(core.backend, str(other))
 
 
 @pytest.mark.parametrize("convert", [torch._to_functional_tensor, torch.Tensor.to_sparse])

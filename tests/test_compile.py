@@ -9,12 +9,12 @@ from unittest import mock
 
 import pytest
 import torch
-from cases import LAYOUTS, OPS, SKELETONS, SideBySide, make, random_input
-from compare import assert_close_results, reference_results, results
+from cases import CHAINS, LAYOUTS, OPS, SKELETONS, SideBySide, make, random_input
+from compare import assert_matches_reference
 from torch import nn
 
 import dyrelu_cuda as dy
-from dyrelu_cuda import _compiled, _router
+from dyrelu_cuda._runtime import compiled, registered, router
 
 
 @pytest.fixture(autouse=True)
@@ -24,32 +24,30 @@ def fresh_dynamo():
 
 @pytest.fixture
 def registered_calls():
-    """Sends every op to the registered kernels, however small its input, and records the calls."""
+    """Sends every op to the registered kernels, however small, and counts their large results."""
     always = mock.Mock(get=lambda *_: 0)
     with (
-        mock.patch.dict(_compiled._KERNEL_WINS_FROM, cpu=always, cuda=always),
-        mock.patch.object(_compiled, "_kernels", wraps=_compiled._kernels) as kernels,
+        mock.patch.dict(compiled.KERNEL_WINS_FROM, cpu=always, cuda=always),
+        mock.patch.object(registered, "_laid_out_like", wraps=registered._laid_out_like) as results,
     ):
-        yield kernels
+        yield results
 
 
 def every_op(shape, device):
-    names = [name for name in OPS if not name.startswith(("bn_", "max_affine"))]
-    return SideBySide(make(n, shape, device) for n in [*names, "bn_swish", "bn_dyrelu_b"])
+    names = [name for name in OPS if name not in CHAINS and "max_affine" not in name]
+    chains = [name for name in SKELETONS if name in CHAINS]
+    return SideBySide(make(name, shape, device) for name in names + chains)
 
 
 def compiled_step(module, x, **options):
-    grad = torch.randn_like(x)
-    exact = reference_results(module, x, grad)
-    forward = torch.compile(module, fullgraph=True, **options)
-    assert_close_results(results(module, x, grad, forward=forward), exact)
+    assert_matches_reference(module, x, forward=torch.compile(module, fullgraph=True, **options))
 
 
 def test_small_inputs_compile_to_the_reference(device):
     shape = (3, 8, 5, 5)
     module = every_op(shape, device)
     module.append(make("max_affine_attention", shape, device))
-    with mock.patch.object(_compiled, "_kernels", side_effect=AssertionError):
+    with mock.patch.object(registered, "kernels_for", side_effect=AssertionError):
         compiled_step(module, random_input(shape, device=device))
 
 
@@ -58,7 +56,7 @@ def test_registered_kernels_under_inductor(device, registered_calls, layout):
     shape = (3, 8, 5, 5)
     module = SideBySide(make(name, shape, device) for name in OPS)
     compiled_step(module, random_input(shape, layout, device))
-    assert registered_calls.call_count == 2 * len(OPS)
+    assert registered_calls.call_count == 2 * len(OPS) + sum("residual" in name for name in OPS)
 
 
 def test_dynamic_shapes_compile_once(device):
@@ -105,26 +103,28 @@ def test_opcheck(device, registered_calls, name, layout):
     shape = (2, 4, 3, 3)
     module, x = make(name, shape, device), random_input(shape, layout, device).requires_grad_()
     with (
-        mock.patch.object(_router, "is_compiling", return_value=True),
-        mock.patch.object(_compiled, "forward", wraps=_compiled.forward) as forward,
-        mock.patch.object(_compiled, "backward", wraps=_compiled.backward) as backward,
+        mock.patch.object(router, "is_compiling", return_value=True),
+        mock.patch.object(registered, "forward", wraps=registered.forward) as forward,
+        mock.patch.object(registered, "backward", wraps=registered.backward) as backward,
     ):
         y = module(x)
         y.backward(torch.randn_like(y))
-    torch.library.opcheck(_compiled.forward, forward.call_args.args)
+    torch.library.opcheck(registered.forward, forward.call_args.args)
     detached = torch.utils._pytree.tree_map_only(
         torch.Tensor, torch.detach, backward.call_args.args
     )
-    torch.library.opcheck(_compiled.backward, detached)
+    torch.library.opcheck(registered.backward, detached)
 
 
+@pytest.mark.slow
 def test_first_call_is_compiled_and_the_extension_cache_is_cold(tmp_path):
     script = """
 import torch, dyrelu_cuda
+torch.manual_seed(0)
 layer, x = dyrelu_cuda.DyReLUB(32), torch.randn(8, 32, 32, 32, requires_grad=True)
 y = torch.compile(layer, fullgraph=True)(x)
 y.sum().backward()
-assert torch.equal(y, x.relu()) and torch.equal(x.grad > 0.5, x > 0)
+assert torch.equal(y, x.relu()) and torch.equal(x.grad > 0.5, x >= 0)
 """
     environment = os.environ | {"TORCH_EXTENSIONS_DIR": str(tmp_path)}
     root = Path(__file__).parent.parent

@@ -1,11 +1,13 @@
 """What is particular to `max_affine` and DY-ReLU: ties, NaN, the starting point, attention."""
 
+import copy
 import math
+from functools import partial
 
 import pytest
 import torch
 from cases import DTYPES, LAYOUTS, laid_out, make, random_input, randomised
-from compare import assert_matches_reference, results
+from compare import assert_close_results, assert_matches_reference, reference_results, results
 
 import dyrelu_cuda as dy
 from dyrelu_cuda import functional, reference
@@ -26,7 +28,7 @@ def test_reference_is_the_papers_formula():
     attention = (20 / 3 * (z / 0.7).flatten(1).softmax(1)).clamp(max=1).view(n, 1, 5, 4)
     assert 0 < (attention == 1).sum() < attention.numel()
     expected = attention * (a * x.unsqueeze(-1) + b).amax(-1)
-    actual = reference.dyrelu(x, *layer.parameters(), **layer._options())
+    actual = reference.dyrelu(x, *layer.parameters(), **layer._op.options())
     torch.testing.assert_close(actual, expected, rtol=1e-12, atol=1e-12)
 
 
@@ -179,6 +181,27 @@ def test_bfloat16_subnormals_survive(backend, layout):
     x = random_input((1, 32, 67), layout, backend.device, torch.bfloat16).abs()
     x[0, ::3, ::5] = 2.0**-130
     assert torch.equal(dy.DyReLUB(32, device=x.device)(x), x)
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_large_products_ignore_the_matmul_precision(backend, precision, request):
+    """With so many hidden units they go to ATen, which may round to TF32 or bfloat16."""
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, "highest"))
+    layer = randomised(dy.DyReLUB(64, hidden=9000)).to(backend.device)
+    x, grad = (random_input((40, 64, 3), device=backend.device) for _ in range(2))
+    exact = reference_results(layer, x, grad)
+    torch.set_float32_matmul_precision(precision)
+    assert_close_results(results(layer, x, grad), exact)
+
+
+def test_options_can_be_changed_later(backend):
+    layer = randomised(dy.DyReLUC(6)).to(backend.device)
+    twin = dy.DyReLUC(6, temperature=0.5, init_slopes=(2, 1), gate="hard", device=backend.device)
+    twin.load_state_dict(layer.state_dict())
+    layer.temperature, layer.init_slopes, layer.gate = 0.5, [2, 1], "hard"
+    x = random_input((2, 6, 5), device=backend.device)
+    assert torch.equal(layer(x), twin(x))
+    assert torch.equal(copy.deepcopy(layer)(x), twin(x))
 
 
 def test_state_dict_and_repr():

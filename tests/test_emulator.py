@@ -28,9 +28,13 @@ def sanitized():
     }
 
 
+@pytest.mark.slow
 def test_op_suite_under_address_and_undefined_behaviour_sanitizers():
     backends.skip_without_toolkit()
-    files = [f"tests/test_{name}.py" for name in ("ops", "dyrelu", "bad_input", "random_cases")]
+    files = [
+        f"tests/test_{name}.py"
+        for name in ("ops", "dyrelu", "norm_act", "bad_input", "random_cases")
+    ]
     selection = ["-m", "not cuda", "-k", "not reversed", "--capture=sys"]
     result = run_pytest(*files, *selection, **sanitized())
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[:6000]
@@ -43,9 +47,9 @@ DEFECTS = {
         "",
     ),
     "barrier in the reduction": (
-        "cuda/reduce.cuh",
-        "    __syncthreads();\n",
-        "",
+        "cuda/collectives.cuh",
+        "    __syncthreads();\n    // Each row",
+        "    // Each row",
     ),
     "one element past the row": (
         "cuda/planar.cuh",
@@ -61,6 +65,7 @@ DEFECTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("defect", DEFECTS)
 def test_planted_defect_is_caught(defect, tmp_path):
     backends.skip_without_toolkit()
@@ -69,14 +74,6 @@ def test_planted_defect_is_caught(defect, tmp_path):
     source = (csrc / file).read_text()
     assert source.count(right) == 1
     (csrc / file).write_text(source.replace(right, wrong))
-    # The selected tests use float32 alone, so spare the compiler the other types.
-    for other in ("float16", "bfloat16", "float64"):
-        path = csrc / f"cuda/cuda_{other}.cu"
-        path.write_text(
-            path.read_text()
-            .replace("template ", "template <> ")
-            .replace("&);", "&) { return {}; }")
-        )
 
     silent = defect == "one pack past the tensor"
     selection = "loops_edges and emulated and float32 and dyrelu_b"
@@ -97,6 +94,20 @@ def test_launches_of_dyrelu_b(shape, splits, layout):
 def test_launches_of_dyrelu_c():
     """The softmax each way, and the sum over samples for the attention's weight."""
     assert count_launches("dyrelu_c", (2, 16, 7, 7), "channels_last") == (5, 9)
+
+
+@pytest.mark.parametrize(
+    ("name", "launches"),
+    [
+        ("bn_swish", (3, 3)),
+        ("gn_swish", (3, 4)),
+        ("bn_dyrelu_b", (5, 8)),
+        ("squeeze_excite", (4, 7)),
+    ],
+)
+def test_launches_of_chains(name, launches):
+    """A BatchNorm's batch counter takes none of its own."""
+    assert count_launches(name, (2, 16, 7, 7), "planar") == launches
 
 
 def count_launches(name, shape, layout):

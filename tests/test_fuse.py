@@ -41,8 +41,8 @@ COUNTS = {
     "efficientnet_b0": (33, 16),
     "resnet18": (9, 0),
     "retinanet_head": (8, 0),
-    "timm_efficientnet_b0": (33, 16),
-    "timm_mobilevit_xxs": (25, 9),
+    "timm_efficientnet_b0": (49, 16),
+    "timm_mobilevit_xxs": (32, 9),
     "yolo_block": (3, 0),
 }
 
@@ -199,7 +199,7 @@ def test_conv_batchnorm_folding_afterwards():
 )
 def test_sync_batchnorm_afterwards(convert):
     stock, fused = map(convert, stock_and_fused(mixed))
-    assert fused_calls(fused, images(4)) == 0
+    assert fused_calls(fused, images(4)) == 3
     assert_same_results(fused, stock, images(4))
 
 
@@ -370,7 +370,7 @@ AWKWARD = {
     "timm as the model": (lambda: BatchNormAct2d(3), 1),
     "BatchNormAct": (lambda: BatchNormAct(nn.BatchNorm2d(3), nn.SiLU()), 1),
     "DyReLUB": (after_norm(lambda: DyReLUB(3)), 1),
-    "DyReLUC": (after_norm(lambda: DyReLUC(3)), 0),
+    "DyReLUC": (after_norm(lambda: DyReLUC(3)), 1),
     "GELU": (after_norm(nn.GELU), 0),
 }
 
@@ -458,7 +458,7 @@ def test_log_says_what_changed_and_why_not(caplog):
         "fused 1 and 2",
         "fused 3.bn1 and relu",
         "fused 5",
-        "left 4.bn and act: the BatchNorm has hooks",
+        "left 4.bn and act: the norm has hooks",
         "replaced 7 with Mish",
     } <= set(caplog.messages)
 

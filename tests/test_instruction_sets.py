@@ -16,6 +16,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an
 SUITE = ["main", "ops", "pointwise", "dyrelu", "norm_act", "scale", "random_cases"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("capability", "name"), [("default", "portable"), ("avx2", "AVX2")])
 def test_suite_passes_on_narrower_vectors(capability, name):
     if not torch.backends.cpu.get_cpu_capability().startswith("AVX"):
@@ -41,8 +42,7 @@ def test_suite_passes_on_narrower_vectors(capability, name):
 def test_compiles_to_vector_instructions(compiler, flags, instruction):
     if not shutil.which(compiler) and not os.environ.get("CI"):
         pytest.skip(f"needs {compiler}")
-    common = [flag for flag in loader.core_recipe().flags if not flag.startswith("-m")]
+    recipe = loader.library_recipe("cpu", torch.bfloat16, "Swish")
+    common = [flag for flag in recipe.flags if not flag.startswith("-m")]
     command = [compiler, "-std=c++17", *common, *flags, f"-I{CSRC}", "-S", "-o", "-"]
-    assert instruction in subprocess.check_output(
-        [*command, CSRC / "cpu/cpu_bfloat16.cpp"], text=True
-    )
+    assert instruction in subprocess.check_output([*command, *recipe.sources], text=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tiny_project import TinyProject, finish, write_script
+from tiny_project import TinyProject, finish, only_warning, write_script
 
 import dyrelu_cuda
 from dyrelu_cuda._build.integrity import publish
@@ -30,13 +30,16 @@ def project(tmp_path):
 def first_run(tmp_path_factory):
     """Four processes that start together on a cold cache: that cache, and their outputs."""
     project = TinyProject(tmp_path_factory.mktemp("first_run"))
-    processes = [project.start(PRINT_ANSWER) for _ in range(4)]
+    folder = project.cache.parent
+    calls = shlex.quote(str(folder / "compiler calls"))
+    compiler = write_script(folder / "g++", f'echo "$@" >> {calls}\nexec {COMPILER} "$@"')
+    processes = [project.start(PRINT_ANSWER, CXX=compiler) for _ in range(4)]
     return project.cache, [finish(process) for process in processes]
 
 
 @pytest.fixture
 def warm_project(project, first_run):
-    """A project whose core is in the cache."""
+    """A project whose core and CPU libraries are in the cache."""
     shutil.copytree(first_run[0], project.cache)
     return project
 
@@ -49,28 +52,75 @@ def toolkit():
         pytest.skip(str(error))
 
 
-def only_warning(result):
-    (line,) = [line for line in result.stderr.splitlines() if "RuntimeWarning" in line]
-    return line
-
-
-def test_of_four_processes_one_builds_and_all_load(first_run):
+def test_four_processes_compile_everything_once_and_all_load(first_run):
     _, results = first_run
     assert [result.stdout for result in results] == ["42"] * 4
-    assert sum(result.stderr.count("compiling dyrelu_core") for result in results) == 1
+    calls = (first_run[0].parent / "compiler calls").read_text()
+    assert calls.count("ops/core.cpp") == 1
+    assert calls.count("library/cpu.cpp") == len(list(first_run[0].rglob("dyrelu_cpu_*.so"))) == 8
     assert all(result.stderr.count("dyrelu_cuda:") <= 1 for result in results)
 
 
+@pytest.mark.slow
 def test_of_four_threads_one_builds_and_all_load(project):
     result = project.run("""
         from concurrent.futures import ThreadPoolExecutor
-        modules = list(ThreadPoolExecutor(4).map(loader.kernels_for, ["cpu"] * 4))
-        print(len(set(modules)), modules[0].answer)
+        kernels = list(ThreadPoolExecutor(4).map(swish, ["cpu"] * 4))
+        print(len(set(map(id, kernels))), *kernels[0])
     """)
-    assert result.stdout == "1 42"
-    assert result.stderr.count("compiling dyrelu_core") == 1
+    assert result.stdout == "1 cpu float Swish"
+    assert result.stderr.count("compiling") == 1
 
 
+def test_call_compiles_only_what_it_needs(project):
+    result = project.run("""
+        print(*swish())
+        print(*loader.kernels_for("cpu", torch.bfloat16, "MaxAffine<2>"))
+    """)
+    assert result.stdout.splitlines() == ["cpu float Swish", "cpu BFloat16 MaxAffine<2>"]
+    assert "compiling dyrelu_core and 1 more" in result.stderr
+    assert result.stderr.count("compiling") == 2
+    built = {library.stem for library in project.cache.rglob("*.so")}
+    assert built == {"dyrelu_core", "dyrelu_cpu_float_Swish", "dyrelu_cpu_BFloat16_MaxAffine_2"}
+
+
+def test_without_a_compiler_cached_libraries_load_and_the_rest_warn_once(warm_project):
+    script = """
+        print([loader.kernels_for("cpu", torch.float32, name) for name in ("Mish", "Relu", "Mish")])
+        print(*swish(dtype=torch.float16))
+    """
+    result = warm_project.run(script, **NO_COMPILER)
+    assert result.stdout.splitlines() == ["[None, None, None]", "cpu Float16 Swish"]
+    assert "no C++ compiler" in only_warning(result)
+    assert "compiling" not in result.stderr
+
+
+@pytest.mark.slow
+def test_one_compiler_error_in_many_libraries_warns_once(warm_project):
+    (warm_project.csrc / "library/cpu.cpp").write_text("#error planted mistake\n")
+    result = warm_project.run("""
+        import pytest
+        print(swish(), swish(dtype=torch.float64), loader.load_core().answer)
+        with pytest.raises(RuntimeError, match="planted mistake"):
+            loader.load_extension()
+    """)
+    assert result.stdout == "None None 42"
+    assert "planted mistake" in only_warning(result)
+
+
+@pytest.mark.slow
+def test_header_changed_under_a_running_program_is_refused(warm_project):
+    result = warm_project.run("""
+        from pathlib import Path
+        before = swish()
+        Path("csrc/math/answer.h").write_text("#define ANSWER 43")
+        print(swish() is before, swish(dtype=torch.float64))
+    """)
+    assert result.stdout == "True None"
+    assert "changed since this program loaded them" in only_warning(result)
+
+
+@pytest.mark.slow
 def test_import_compiles_nothing(project):
     result = project.run("import dyrelu_cuda")
     assert "compiling" not in result.stderr
@@ -85,13 +135,14 @@ def test_warm_load_needs_no_tools_and_writes_nothing(warm_project):
         return {path: path.stat().st_mtime_ns for path in warm_project.cache.rglob("*")}
 
     before = modification_times()
-    script = f"{PRINT_ANSWER}; assert 'torch.utils.cpp_extension' not in sys.modules"
+    script = f"{PRINT_ANSWER}; assert swish() and 'torch.utils.cpp_extension' not in sys.modules"
     result = warm_project.run(script, PATH="", **NO_COMPILER)
     assert result.stdout == "42"
     assert "dyrelu" not in result.stderr
     assert modification_times() == before
 
 
+@pytest.mark.slow
 def test_build_follows_one_that_was_killed(project, tmp_path):
     stuck_compiler = write_script(
         tmp_path / "stuck-g++",
@@ -112,13 +163,15 @@ def test_build_follows_one_that_was_killed(project, tmp_path):
         os.killpg(victim.pid, signal.SIGTERM)
 
 
+@pytest.mark.slow
 def test_changed_header_is_compiled(warm_project):
     (warm_project.csrc / "math/answer.h").write_text("#define ANSWER 43\n")
     assert warm_project.run(PRINT_ANSWER).stdout == "43"
 
 
+@pytest.mark.slow
 def test_other_torch_version_does_not_load_the_cached_binary(warm_project):
-    script = "torch.__version__ = '2.99.0'; print(loader.kernels_for('cpu'))"
+    script = "torch.__version__ = '2.99.0'; print(swish())"
     result = warm_project.run(script, **NO_COMPILER)
     assert result.stdout == "None"
     assert "no C++ compiler" in only_warning(result)
@@ -127,23 +180,26 @@ def test_other_torch_version_does_not_load_the_cached_binary(warm_project):
 @pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="needs AVX2 or AVX-512"
 )
+@pytest.mark.slow
 def test_other_instruction_set_does_not_load_the_cached_binary(warm_project):
-    script = "print(loader.kernels_for('cpu'))"
+    script = "print(swish())"
     result = warm_project.run(script, ATEN_CPU_CAPABILITY="default", **NO_COMPILER)
     assert result.stdout == "None"
     assert "no C++ compiler" in only_warning(result)
 
 
+@pytest.mark.slow
 def test_source_edited_during_the_build_is_not_published(project, tmp_path):
     header = shlex.quote(str(project.csrc / "math/answer.h"))
     compiler = write_script(
         tmp_path / "editing-g++", f'echo "#define ANSWER 7" > {header}\nexec {COMPILER} "$@"'
     )
-    result = project.run("loader.kernels_for('cpu')", CXX=compiler)
+    result = project.run("swish()", CXX=compiler, MAX_JOBS=1)
     assert "changed while they were being compiled" in only_warning(result)
-    assert not list(project.cache.rglob("*.so"))
+    assert not list(project.cache.rglob("dyrelu_core.so"))
 
 
+@pytest.mark.slow
 def test_builds_without_activation_and_with_a_launcher_in_cxx(project, tmp_path):
     """PATH has the system's tools, but no ninja and nothing of the virtual environment."""
     tools = tmp_path / "tools"
@@ -155,71 +211,65 @@ def test_builds_without_activation_and_with_a_launcher_in_cxx(project, tmp_path)
     assert result.stdout == "42"
 
 
+@pytest.mark.slow
 def test_first_error_is_kept_and_reported_once(project):
     (project.csrc / "math/answer.h").write_text("#error planted mistake\n")
     result = project.run("""
         import os, pytest
-        assert [loader.kernels_for("cpu") for _ in range(2)] == [None, None]
+        assert [swish(), swish(), swish(dtype=torch.float64)] == [None] * 3
         with pytest.raises(RuntimeError, match="planted mistake"):
             loader.load_extension()
         os.environ["DYRELU_REQUIRE_KERNELS"] = "1"
         with pytest.raises(RuntimeError, match="planted mistake"):
-            loader.kernels_for("cpu")
+            swish(dtype=torch.float16)
     """)
-    (log,) = project.cache.rglob("*.log")
+    (log,) = project.cache.rglob("dyrelu_core*.log")
     assert "planted mistake" in log.read_text()
     assert "planted mistake" in only_warning(result)
     assert str(log) in only_warning(result)
-    assert result.stderr.count("compiling dyrelu_core") == 1
+    assert result.stderr.count("compiling") == 1
 
 
+@pytest.mark.slow
 def test_unwritable_cache_names_the_cure(project, tmp_path):
     (tmp_path / "file").touch()  # Not even root can make a folder below a file.
-    result = project.run("loader.kernels_for('cpu')", TORCH_EXTENSIONS_DIR=tmp_path / "file/cache")
+    result = project.run("swish()", TORCH_EXTENSIONS_DIR=tmp_path / "file/cache")
     assert "Set TORCH_EXTENSIONS_DIR to a writable folder" in only_warning(result)
 
 
+@pytest.mark.slow
 def test_full_disk_under_the_compiler_is_named(project, tmp_path):
     compiler = write_script(
         tmp_path / "full-g++",
         f'case "$*" in *.cpp*) exec {COMPILER} -x c++ -S /dev/null -o - > /dev/full;; esac\n'
         f'exec {COMPILER} "$@"',
     )
-    warning = only_warning(project.run("loader.kernels_for('cpu')", CXX=compiler))
+    warning = only_warning(project.run("swish()", CXX=compiler))
     assert "A disk is full (No space left on device)" in warning
     assert str(project.cache) in warning
 
 
-@pytest.mark.parametrize(
-    "damage",
-    [lambda data: data[: len(data) // 2], lambda data: data.replace(b"answer", b"ANSWER")],
-    ids=["cut short", "altered"],
-)
-def test_damaged_binary_is_rebuilt(warm_project, damage):
-    (library,) = warm_project.cache.rglob("*.so")
-    library.write_bytes(damage(library.read_bytes()))
-    result = warm_project.run(PRINT_ANSWER)
-    assert result.stdout == "42"
-    assert "compiling dyrelu_core" in result.stderr
+def test_binaries_cut_short_are_rebuilt(warm_project):
+    for name in ("dyrelu_core", "dyrelu_cpu_float_Swish"):
+        (library,) = warm_project.cache.rglob(f"{name}.so")
+        os.truncate(library, library.stat().st_size // 2)
+    result = warm_project.run(f"{PRINT_ANSWER}; print(*swish())")
+    assert result.stdout.splitlines() == ["42", "cpu float Swish"]
+    assert "compiling dyrelu_core and 1 more" in result.stderr
 
 
-def test_damaged_prebuilt_binary_gives_way_to_the_cache(warm_project):
-    prebuilt = warm_project.root / "dyrelu_cuda/_prebuilt"
-    (library,) = shutil.copytree(warm_project.cache / "dyrelu_cuda", prebuilt).rglob("*.so")
-    os.truncate(library, library.stat().st_size // 2)
-    assert warm_project.run(PRINT_ANSWER, **NO_COMPILER).stdout == "42"
-
-
-def test_binary_that_does_not_load_names_the_folder_to_delete(warm_project, tmp_path):
-    (library,) = warm_project.cache.rglob("*.so")
+@pytest.mark.parametrize("name", ["dyrelu_core", "dyrelu_cpu_float_Swish"])
+@pytest.mark.slow
+def test_binary_that_does_not_load_names_the_folder_to_delete(warm_project, tmp_path, name):
+    (library,) = warm_project.cache.rglob(f"{name}.so")
     (tmp_path / "foreign").write_text("built for another system")
     publish(tmp_path / "foreign", library)
-    result = warm_project.run("loader.kernels_for('cpu')")
-    assert f"Delete {library.parent}" in only_warning(result)
+    assert f"Delete {library.parent}" in only_warning(warm_project.run("swish()"))
 
 
+@pytest.mark.slow
 def test_other_device_type_warns_once_and_builds_nothing(project):
-    result = project.run("print([loader.kernels_for('mps') for _ in range(2)])")
+    result = project.run("print([swish('mps'), swish('mps', torch.float16)])")
     assert result.stdout == "[None, None]"
     assert "no kernels for this 'mps' device" in only_warning(result)
     assert not project.cache.exists()
@@ -240,27 +290,33 @@ def test_pickled_model_runs_without_a_compiler(project, tmp_path):
     assert "Install GCC or Clang" in warning
 
 
-def test_cuda_kernels_are_built_on_demand_and_joined(warm_project, toolkit, tmp_path):
+def test_cuda_kernels_are_built_on_demand(warm_project, toolkit, tmp_path):
     """Through a wrapper script for nvcc, from which torch would guess the wrong toolkit."""
     wrapper = write_script(
         tmp_path / "wrapper/bin/nvcc", f'exec {shlex.quote(str(toolkit / "bin/nvcc"))} "$@"'
     )
     result = warm_project.run(
         """
-        assert not hasattr(loader.kernels_for("cpu"), "joined")
-        core = loader.load_extension()
-        assert loader.kernels_for("cuda") is core
-        print(core.joined[0], core.joined[1] // 1000)
+        version, description = loader.kernels_for("cuda", torch.float16, "Pair<1, 2>")
+        print(version // 1000, description)
         """,
         TORCH_CUDA_ARCH_LIST="9.0",
         CUDA_HOME=wrapper.parent.parent,
     )
-    assert result.stdout == f"cuda {torch.version.cuda.partition('.')[0]}"
-    (library,) = warm_project.cache.rglob("dyrelu_gpu.so")
-    assert b"sm_90" in library.read_bytes()
+    assert result.stdout == f"{torch.version.cuda.partition('.')[0]} Float16 Pair<1, 2>"
+    (module,) = warm_project.cache.rglob("dyrelu_gpu.so")
+    (library,) = warm_project.cache.rglob("dyrelu_cuda_*.so")
+    for binary in (module, library):
+        assert b"sm_90" in binary.read_bytes()
+        assert b"libcudart.so" in binary.read_bytes()
+
+    script = "print(loader.kernels_for('cuda', torch.float16, 'Pair<1, 2>')[1])"
+    script = f"import subprocess; del subprocess.Popen; {script}"  # Not even nvcc --version.
+    assert warm_project.run(script, TORCH_CUDA_ARCH_LIST="9.0").stdout == "Float16 Pair<1, 2>"
 
 
 @pytest.mark.usefixtures("toolkit")
+@pytest.mark.slow
 def test_cuda_kernels_build_with_a_glibc_that_declares_rsqrt(warm_project, tmp_path):
     """The header stands in for glibc 2.42's."""
     (tmp_path / "glibc/bits").mkdir(parents=True)
@@ -271,26 +327,37 @@ def test_cuda_kernels_build_with_a_glibc_that_declares_rsqrt(warm_project, tmp_p
         #endif
     """)
     variables = {"CPLUS_INCLUDE_PATH": tmp_path / "glibc", "DYRELU_REQUIRE_KERNELS": "1"}
-    assert warm_project.run(PRINT_ANSWER, TORCH_CUDA_ARCH_LIST="9.0", **variables).stdout == "42"
-    assert list(warm_project.cache.rglob("dyrelu_gpu.so"))
+    result = warm_project.run("print(swish('cuda')[1])", TORCH_CUDA_ARCH_LIST="9.0", **variables)
+    assert result.stdout == "float Swish"
 
 
 @pytest.mark.usefixtures("toolkit")
+@pytest.mark.slow
+def test_load_extension_builds_for_a_gpu_that_nvcc_does_not_know(warm_project):
+    warm_project.set_functors(("Swish",))
+    result = warm_project.run(PRINT_ANSWER, TORCH_CUDA_ARCH_LIST="99.0", DYRELU_REQUIRE_KERNELS=1)
+    assert result.stderr.count("dyrelu_cuda:") == 1
+    assert len(list(warm_project.cache.glob("*/*-99.0/*.so"))) == 1 + 4
+
+
+@pytest.mark.usefixtures("toolkit")
+@pytest.mark.slow
 def test_failed_cuda_build_leaves_the_cpu_kernels(warm_project):
-    (warm_project.csrc / "cuda/kernel.cu").write_text("#error planted mistake\n")
+    for source in ("cuda/kernel.cu", "library/cuda.cu"):
+        (warm_project.csrc / source).write_text("#error planted mistake\n")
     result = warm_project.run(
         """
         import os, pytest
-        assert loader.load_extension() is loader.kernels_for("cpu")
-        assert loader.kernels_for("cuda") is None
+        assert loader.load_extension() is loader.load_core()
+        assert swish("cuda") is None
         os.environ["DYRELU_REQUIRE_KERNELS"] = "1"
         with pytest.raises(RuntimeError, match="planted mistake"):
             loader.load_extension()
-        print(loader.kernels_for("cpu").answer)
+        print(*swish())
         """,
         TORCH_CUDA_ARCH_LIST="9.0",
     )
-    assert result.stdout == "42"
+    assert result.stdout == "cpu float Swish"
     assert "planted mistake" in only_warning(result)
 
 
@@ -298,6 +365,7 @@ def test_failed_cuda_build_leaves_the_cpu_kernels(warm_project):
 @pytest.mark.parametrize(
     ("nvcc_output", "cause"), [(None, "there is no nvcc"), ("release 9.2, V9.2.88", "is CUDA 9.2")]
 )
+@pytest.mark.slow
 def test_missing_or_mismatched_toolkit_leaves_the_cpu_kernels(
     warm_project, tmp_path, nvcc_output, cause
 ):

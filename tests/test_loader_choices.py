@@ -17,7 +17,6 @@ FILES = {
     "src/beside.h": "",
     "include/kernel.cu": '#include "../src/table.inc"\n',
     "src/table.inc": "",
-    "include/nested/forced.cuh": "",
 }
 
 
@@ -40,10 +39,24 @@ def set_gpus(monkeypatch):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_key_covers_every_file_that_can_be_included(recipe, tmp_path, name):
+def test_key_covers_every_file_that_is_included(recipe, tmp_path, name):
     before = cache_key(recipe)
     (tmp_path / name).write_text(FILES[name] + "// edited\n")
     assert cache_key(recipe) != before
+
+
+def test_key_ignores_a_header_that_is_not_included(recipe, tmp_path):
+    before = cache_key(recipe)
+    (tmp_path / "include/other.h").write_text("// new\n")
+    assert cache_key(recipe) == before
+
+
+def test_only_an_extension_depends_on_the_torch_version(recipe, monkeypatch):
+    library = replace(recipe, is_extension=False)
+    before = cache_key(recipe), cache_key(library)
+    monkeypatch.setattr(torch, "__version__", "2.99.0")
+    assert cache_key(recipe) != before[0]
+    assert cache_key(library) == before[1]
 
 
 @pytest.mark.parametrize("field", ["flags", "link_flags", "nvcc_flags", "architectures"])
@@ -68,8 +81,8 @@ def test_key_ignores_where_the_sources_are(recipe, tmp_path, tmp_path_factory):
 )
 def test_instruction_set_follows_torch(monkeypatch, capability, expected):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
-    flags = loader.core_recipe().flags
-    assert [flag for flag in flags if flag in ("-mavx2", "-mavx512f")] == expected
+    for recipe in (loader.core_recipe(), loader.library_recipe("cpu", torch.float32, "Swish")):
+        assert [flag for flag in recipe.flags if flag in ("-mavx2", "-mavx512f")] == expected
 
 
 @pytest.mark.parametrize(
@@ -136,16 +149,18 @@ def test_list_that_leaves_out_the_gpu_is_refused(monkeypatch, set_gpus):
     set_gpus((9, 0))
     monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", "8.0")
     with pytest.raises(KernelsUnavailableError, match=r"leaves out this GPU \(9\.0\)"):
-        loader._recipe_for_visible_gpus()
+        architectures.check_request_covers_a_gpu()
 
 
-@pytest.mark.parametrize(("gpu", "expected"), [((8, 6), ("8.0", "9.0")), ((7, 5), ("7.5",))])
-def test_prebuilt_binary_serves_the_gpus_it_covers(monkeypatch, set_gpus, tmp_path, gpu, expected):
+@pytest.mark.parametrize(("gpu", "served"), [((8, 6), True), ((7, 5), False), ((10, 0), False)])
+def test_prebuilt_binary_serves_the_gpus_it_covers(monkeypatch, set_gpus, tmp_path, gpu, served):
     set_gpus(gpu)
     monkeypatch.setattr(cache, "PREBUILT_FOLDER", tmp_path)
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "empty"))
     current = replace(loader.gpu_recipe(), architectures=("8.0", "9.0"))
     stale = replace(current, architectures=("7.5", "8.0"), nvcc_flags=("-O0",))
     for prebuilt in (current, stale):
         (tmp_path / "built").touch()
         publish(tmp_path / "built", cache.library_path(tmp_path, prebuilt))
-    assert loader._recipe_for_visible_gpus().architectures == expected
+    expected = cache.library_path(tmp_path, current) if served else None
+    assert cache.find(loader.gpu_recipe()) == expected

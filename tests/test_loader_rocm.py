@@ -1,13 +1,15 @@
 """A ROCm build of torch, which presents AMD GPUs as "cuda" devices."""
 
+import pytest
 import torch
 
-from dyrelu_cuda import load_extension
+from dyrelu_cuda import loader
 from dyrelu_cuda.__main__ import main
 
 
+@pytest.mark.slow
 def test_self_check_says_so_and_checks_the_cpu(monkeypatch, capsys):
-    load_extension()  # Before the versions change: they are part of the cache key.
+    loader.load_core()  # Before the versions change: they are part of the core's cache key.
     monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
     monkeypatch.setenv("DYRELU_REQUIRE_KERNELS", "1")
     monkeypatch.setattr(torch.version, "cuda", None)

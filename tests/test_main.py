@@ -1,10 +1,7 @@
 """`python -m dyrelu_cuda`."""
 
-from types import SimpleNamespace
-from unittest import mock
+from backends import intercepting
 
-import dyrelu_cuda
-from dyrelu_cuda import _router
 from dyrelu_cuda.__main__ import main
 
 
@@ -23,12 +20,12 @@ def test_reports_the_build_and_passes(capsys):
 
 
 def test_notices_wrong_kernels(capsys):
-    core = dyrelu_cuda.load_extension()
+    def spoil(direction, entry, arguments):
+        results = entry(*arguments)
+        if direction == "forward":
+            return results
+        return [grad if grad is None else 1.001 * grad for grad in results]
 
-    def backward(*arguments):
-        return [grad if grad is None else 1.001 * grad for grad in core.backward(*arguments)]
-
-    wrong = SimpleNamespace(forward=core.forward, backward=backward)
-    with mock.patch.object(_router, "kernels_for", return_value=wrong):
+    with intercepting(spoil):
         assert main() == 1
     assert " ok" not in capsys.readouterr().out

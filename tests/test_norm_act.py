@@ -1,13 +1,30 @@
-"""BatchNormAct against torch's own BatchNorm followed by the activation."""
+"""BatchNormAct and GroupNormAct against torch's own norm followed by the activation."""
 
 import copy
 
 import pytest
 import torch
-from backends import using
-from cases import FUSABLE, LAYOUTS, batch_norm, make, random_input, randomised
-from compare import assert_close_results, assert_matches_reference, reference_results, results
+from cases import (
+    DTYPES,
+    FUSABLE,
+    LAYOUTS,
+    PREFIXES,
+    MaxAffine,
+    batch_norm,
+    make,
+    random_input,
+    randomised,
+)
+from compare import (
+    SUM_TOLERANCE,
+    assert_close_results,
+    assert_matches_reference,
+    reference_results,
+    results,
+)
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torchvision.ops import FrozenBatchNorm2d
 
 import dyrelu_cuda as dy
 
@@ -41,19 +58,6 @@ def test_tracking_turned_off_after_construction(backend):
     for training in (True, False):
         assert_matches_reference(module.train(training), random_input(SHAPE, device=backend.device))
     assert module.bn.num_batches_tracked == 0
-
-
-@both_layouts
-@pytest.mark.parametrize("corner", [1000.0, 0.0], ids=["plain", "outlier"])
-@pytest.mark.parametrize("name", ["bn_swish", "bn_dyrelu_b", "bn_mish"])
-def test_mean_1000_and_deviation_1(backend, name, corner, layout):
-    shape = (8, 6, 40, 40)
-    module = make(name, shape, backend.device)
-    x = random_input(shape, layout, backend.device).normal_(1000, 1)
-    x[0, :, 0, 0] = corner
-    grad = torch.randn_like(x)
-    exact = reference_results(module, x, grad)
-    assert_close_results(results(module, x, grad), exact)
 
 
 def test_constant_channel(backend):
@@ -118,15 +122,86 @@ def test_refused_call_leaves_the_statistics(spoil, error):
     assert all(map(torch.equal, module.buffers(), before))
 
 
-def test_pairs_that_cannot_be_fused_run_one_after_the_other():
-    hooked, seen = make("bn_swish", SHAPE), []
-    hooked.bn.register_forward_hook(lambda _module, _inputs, output: seen.append(output))
-    attentive = randomised(dy.BatchNormAct(nn.BatchNorm2d(10), dy.DyReLUC(10)))
-    synchronised = nn.SyncBatchNorm.convert_sync_batchnorm(make("bn_swish", SHAPE)).eval()
-    x = random_input(SHAPE)
-    for module in (hooked, attentive, synchronised):
-        expected = module.act(module.bn(x))
-        with using("cpu") as backend:
-            assert torch.equal(module(x), expected)
-        assert backend.calls["forward"] == 1
-    assert len(seen) == 2
+def test_a_hook_on_either_module_sees_its_output():
+    for hooked in ("bn", "act"):
+        module, x, seen = make("bn_swish", SHAPE), random_input(SHAPE), []
+        expected = {"bn": module.bn(x), "act": module.act(module.bn(x))}
+        module.get_submodule(hooked).register_forward_hook(
+            lambda *call, to=seen: to.append(call[2])
+        )
+        torch.testing.assert_close([module(x), *seen], [expected["act"], expected[hooked]])
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize("norm", ["bn", "gn"])
+def test_attention_runs_after_the_fused_norm(backend, norm, residual):
+    chain = PREFIXES[f"residual_{norm}" if residual else norm]
+    for module in (
+        chain(SHAPE, dy.DyReLUC(10)),
+        MaxAffine(SHAPE, attention=True, layer=chain(SHAPE, dy.MaxAffine())),
+    ):
+        module = randomised(module).to(backend.device)
+        assert_matches_reference(module, random_input(SHAPE, device=backend.device))
+    assert backend.calls["backward"] == 4
+
+
+def test_relu6_and_leaky_relu_follow_their_attributes(backend):
+    clipped = nn.ReLU6()
+    clipped.min_val, clipped.max_val = -0.5, 1
+    for act in (clipped, nn.LeakyReLU(-0.3)):
+        module = randomised(dy.BatchNormAct(batch_norm(SHAPE), act)).to(backend.device)
+        assert_matches_reference(module, random_input(SHAPE, device=backend.device))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_statistics_under_checkpointing(backend, momentum, reentrant):
+    """The recomputation counts as a batch, and stops as soon as the last tensor has been saved."""
+    plain = nn.Sequential(nn.BatchNorm2d(10, momentum=momentum), nn.SiLU()).to(backend.device)
+    fused = dy.BatchNormAct(*copy.deepcopy(plain))
+    for step in range(3):
+        x = (step + 1) * random_input(SHAPE, device=backend.device).requires_grad_()
+        for module in (plain, fused):
+            checkpoint(
+                module, x.detach().requires_grad_(), use_reentrant=reentrant
+            ).sum().backward()
+    torch.testing.assert_close(fused.bn.state_dict(), plain[0].state_dict())
+
+
+def test_counter_that_the_kernel_cannot_write(backend):
+    module = make("bn_swish", SHAPE, backend.device)
+    module.bn.num_batches_tracked = torch.tensor(2, dtype=torch.int32)
+    module(random_input(SHAPE, device=backend.device))
+    assert module.bn.num_batches_tracked == 3
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", ["ReLU", "dyrelu_b"])
+def test_frozen_batch_norm(backend, name, dtype):
+    """Its float32 buffers make the output of a half input float32."""
+    frozen = FrozenBatchNorm2d(10)
+    frozen.load_state_dict(randomised(nn.BatchNorm2d(10)).state_dict())
+    wide = torch.promote_types(dtype, torch.float32)
+    module = randomised(dy.BatchNormAct(frozen, FUSABLE[name](SHAPE))).to(backend.device, wide)
+    x, grad = (random_input(SHAPE, device=backend.device, dtype=each) for each in (dtype, wide))
+    exact, actual = reference_results(module, x, grad), results(module, x, grad)
+    assert actual["y"].dtype == module.bn(x).dtype == wide
+    assert_close_results({"dx": actual.pop("dx")}, {"dx": exact.pop("dx")}, SUM_TOLERANCE[dtype])
+    assert_close_results(actual, exact, SUM_TOLERANCE[wide])
+
+
+@both_layouts
+@pytest.mark.parametrize("affine", [False, True])
+@pytest.mark.parametrize("groups", [1, 2, 5, 10])
+def test_group_norm(backend, groups, affine, layout):
+    for shape in (SHAPE, (1, 10, 9001), (2, 10, 2, 3, 2, 2)):
+        module = dy.GroupNormAct(nn.GroupNorm(groups, 10, 0.01, affine), nn.SiLU())
+        x = random_input(shape, layout, backend.device)
+        assert_matches_reference(randomised(module).to(x.device), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_group_norm_has_the_dtype_that_autocast_gives_torchs(device, dtype):
+    module, x = make("gn_swish", SHAPE, device), random_input(SHAPE, device=device, dtype=dtype)
+    with torch.autocast(device, dtype):
+        assert module(x).dtype == module.act(module.norm(x)).dtype

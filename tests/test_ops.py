@@ -3,7 +3,17 @@
 import cases
 import pytest
 import torch
-from cases import DTYPES, LAYOUTS, OPS, SKELETONS, MaxAffine, make, random_input, randomised
+from cases import (
+    DTYPES,
+    EVERY_KERNEL,
+    LAYOUTS,
+    OPS,
+    SKELETONS,
+    MaxAffine,
+    make,
+    random_input,
+    randomised,
+)
 from compare import assert_matches_reference, results
 from torch.autograd import gradcheck, gradgradcheck
 from torch.func import functional_call
@@ -22,9 +32,10 @@ def check(backend, name, shape, layout, dtype):
     return x, actual
 
 
+@pytest.mark.every_kernel
 @every_dtype
 @both_layouts
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize("name", EVERY_KERNEL)
 def test_values_gradients_and_layout(backend, name, layout, dtype):
     x, actual = check(backend, name, (3, 24, 7, 7), layout, dtype)
     assert actual["y"].stride() == actual["dx"].stride() == x.stride()
@@ -49,6 +60,7 @@ def test_shapes_at_the_loops_edges(backend, name, layout, dtype):
         check(backend, name, shape, layout, dtype)
 
 
+@pytest.mark.every_kernel
 @every_dtype
 @both_layouts
 @pytest.mark.parametrize("k", range(1, 9))
@@ -61,6 +73,7 @@ def test_every_k(backend, k, layout, dtype):
         dy.DyReLUA(20, k=k),
         dy.DyReLUC(20, k=k, temperature=2.0),
         dy.BatchNormAct(cases.batch_norm(shape), dy.DyReLUB(20, k=k)),
+        cases.WithResidual(dy.GroupNormAct(cases.group_norm(shape), dy.DyReLUB(20, k=k))),
     ):
         module = randomised(module).to(x.device, torch.promote_types(dtype, torch.float32))
         assert_matches_reference(module, x)
@@ -154,8 +167,12 @@ def test_no_grad_gives_the_same_output(backend, name):
     assert torch.equal(y, module(x.requires_grad_()))
 
 
-@pytest.mark.parametrize("shape", [(0, 4, 3, 3), (2, 4, 0, 3)])
-@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [(name, (0, 4, 3, 3)) for name in OPS]
+    + [(name, (2, 4, 0, 3)) for name in OPS if "gn_" not in name],  # torch's GroupNorm refuses it
+    ids=str,
+)
 def test_empty_input_gives_zero_gradients(device, name, shape):
     x = torch.empty(shape, device=device)
     module = make(name, shape, device)

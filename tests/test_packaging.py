@@ -11,7 +11,7 @@ import pytest
 from packaging.requirements import Requirement
 from tiny_project import ROOT, TIMEOUT_SECONDS, TinyProject, copy_project, finish
 
-from dyrelu_cuda.loader import kernels_for
+pytestmark = pytest.mark.slow
 
 NO_COMPILER = {"CXX": "no-such-compiler"}
 
@@ -75,10 +75,9 @@ def test_cuda_extra_follows_torchs_pin_and_pytest_is_optional(wheel):
 
 
 def test_installed_wheel_runs_the_kernels(wheel, tmp_path):
-    kernels_for("cpu")  # The same sources have the same key: compile only once.
     pip_install(wheel, tmp_path / "site")
     script = (
-        "import torch, dyrelu_cuda; x = torch.randn(2, 8, 5, 5); "
+        "import torch, dyrelu_cuda; torch.manual_seed(0); x = torch.randn(2, 8, 5, 5); "
         "assert torch.equal(dyrelu_cuda.DyReLUB(8)(x), x.relu()); print(dyrelu_cuda.__file__)"
     )
     env = os.environ | {"DYRELU_REQUIRE_KERNELS": "1"}
@@ -105,7 +104,9 @@ def test_ahead_of_time_build_from_a_git_url_loads_until_it_is_stale(tmp_path):
     site = tmp_path / "site packages"
     pip_install(f"git+{project.root.as_uri()}", site, env=env)
 
-    script = "print(loader.load_extension().answer)"
+    assert not list(site.rglob("*.lock"))
+
+    script = "assert swish(); print(loader.load_extension().answer)"
     assert project.run(script, cwd=site, **NO_COMPILER).stdout == "42"
     assert not project.cache.exists()
 

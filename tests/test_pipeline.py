@@ -21,10 +21,14 @@ import dyrelu_cuda as dy
 
 SHAPE = (3, 8, 5, 4)
 NAMES = [
-    *(name for name in OPS if "bn_" not in name),
+    *(name for name in OPS if name not in cases.CHAINS),
     "bn_swish",
     "bn_ReLU6",
     "bn_dyrelu_b",
+    "bn_max_affine",
+    "gn_swish",
+    "residual_bn_ReLU",
+    "residual_gn_dyrelu_b",
     "converted",
 ]
 every_module = pytest.mark.parametrize("name", NAMES)
@@ -48,7 +52,7 @@ def assert_step_matches(module, forward, device="cpu", shape=SHAPE):
 
 def other_batch(name):
     """`max_affine`'s coefficients in these tests are tied to one batch size."""
-    return SHAPE if name.startswith("max_affine") else (5, *SHAPE[1:])
+    return SHAPE if "max_affine" in name else (5, *SHAPE[1:])
 
 
 def export(name, module, device, **options):
@@ -88,7 +92,11 @@ def test_onnxruntime_reproduces_the_output(name):
     assert_close_results({"y": torch.from_numpy(y)}, {"y": exact["y"]})
 
 
-@pytest.mark.filterwarnings("error::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
+@pytest.mark.filterwarnings(
+    "error::torch.jit.TracerWarning",
+    "ignore::torch.jit.TracerWarning:torch.nn.functional",  # from torch's own group_norm
+    "ignore:.*torch.jit.*",
+)
 @every_module
 def test_jit_trace_saves_and_takes_other_sizes(device, name):
     module = make(name, device).eval()
@@ -104,7 +112,7 @@ def test_fx_trace_keeps_the_kernels(device, name):
     traced = torch.fx.symbolic_trace(module)
     with using(device) as backend:
         assert_step_matches(module, traced, device)
-    assert backend.calls["backward"] or name == "bn_ReLU6"  # torch's own two modules
+    assert backend.calls["backward"] or "ReLU" in name  # torch's own modules
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)

@@ -59,13 +59,11 @@ def test_streamed_stores_give_the_same_bits(name, shape, dtype, layout, request)
 @pytest.mark.parametrize("spread", [0.0, 1.0], ids=["constant", "random"])
 def test_mean_over_16_million_positions(backend, layout, spread):
     x = laid_out(0.1 + spread * torch.rand(1, 2, 2**24, device=backend.device), layout)
-    layer = dy.DyReLUB(2, device=backend.device)
-    with torch.no_grad():
-        op, tensors, numbers = layer._call()
-        _, pooled, *_ = dy._router.kernels_for(backend.device).forward(
-            op, x, tensors, numbers, None
-        )
-    torch.testing.assert_close(pooled.double(), x.double().mean(2), rtol=1e-5, atol=0)
+    # The hard gate is linear here, so the output is x * (mean + 3) / 6.
+    identity = torch.eye(2, device=backend.device)
+    y = functional.squeeze_excite(x, identity, None, identity, None, gate="hard")
+    pooled = 6 * y[..., 0].double() / x[..., 0] - 3
+    torch.testing.assert_close(pooled, x.double().mean(2), rtol=1e-5, atol=0)
 
 
 @pytest.mark.huge

@@ -15,20 +15,28 @@ MODULE_HEADER = """
 #define JOIN(a, b) a##b
 #define MODULE_INIT(name) PyMODINIT_FUNC JOIN(PyInit_, name)()
 """
+# Its Kernels is a pair: the back end, and what the library says that it is.
 CORE = """
+#include <dlfcn.h>
 #include "module.h"
 #include "math/answer.h"
 
-static PyObject* set_backend(PyObject* self, PyObject* arguments) {
-  PyObject_SetAttrString(self, "joined", arguments);
-  Py_RETURN_NONE;
+static PyObject* kernels(PyObject*, PyObject* arguments) {
+  PyObject* backend;
+  const char* path;
+  if (!PyArg_ParseTuple(arguments, "Os", &backend, &path)) return nullptr;
+  void* library = dlopen(path, RTLD_NOW);
+  if (!library) return PyErr_Format(PyExc_RuntimeError, "%s", dlerror());
+  auto describe = reinterpret_cast<const char* (*)()>(dlsym(library, "describe"));
+  return Py_BuildValue("Os", backend, describe());
 }
-static PyMethodDef methods[] = {{"set_backend", set_backend, METH_VARARGS}, {}};
+static PyMethodDef methods[] = {{"Kernels", kernels, METH_VARARGS}, {}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "core", nullptr, -1, methods};
 
 MODULE_INIT(TORCH_EXTENSION_NAME) {
   PyObject* module = PyModule_Create(&definition);
   PyModule_AddIntConstant(module, "answer", ANSWER);
+  PyModule_AddStringConstant(module, "backend", "cpu");
   return module;
 }
 """
@@ -49,12 +57,24 @@ __global__ void fill(float* x) { *x = 1; }
 void launch(float* x) { fill<<<1, 1>>>(x); }
 int runtime_version() { return CUDART_VERSION; }
 """
+LIBRARY = """
+#include "math/answer.h"
+#define QUOTE(...) #__VA_ARGS__
+#define TEXT(macro) QUOTE(macro)
+
+extern "C" __attribute__((visibility("default"))) const char* describe() {
+  return TEXT(DYRELU_ELEMENT) " " TEXT(DYRELU_ACTIVATION);
+}
+"""
+FUNCTORS = ("Swish", "MaxAffine<2>")
 SOURCES = {
     "module.h": MODULE_HEADER,
     "math/answer.h": "#define ANSWER 42\n",
     "ops/core.cpp": CORE,
     "cuda/gpu.cpp": GPU,
     "cuda/kernel.cu": KERNEL,
+    "library/cpu.cpp": LIBRARY,
+    "library/cuda.cu": LIBRARY + KERNEL,
 }
 
 # Run before every script: a warning shows each time that it is issued.
@@ -63,8 +83,17 @@ import sys, warnings
 import torch
 from dyrelu_cuda import loader
 warnings.simplefilter("always", RuntimeWarning)
+torch.manual_seed(0)
+
+def swish(device_type="cpu", dtype=torch.float32):
+    return loader.kernels_for(device_type, dtype, "Swish")
 """
 _SETTINGS = ("DYRELU_REQUIRE_KERNELS", "TORCH_CUDA_ARCH_LIST")
+
+
+def only_warning(result):
+    (line,) = [line for line in result.stderr.splitlines() if "RuntimeWarning" in line]
+    return line
 
 
 def copy_project(destination):
@@ -101,6 +130,11 @@ class TinyProject:
         for name, text in SOURCES.items():
             (self.csrc / name).parent.mkdir(parents=True, exist_ok=True)
             (self.csrc / name).write_text(text)
+        self.set_functors(FUNCTORS)
+
+    def set_functors(self, functors):
+        with (self.root / "dyrelu_cuda/_ops/activations.py").open("a") as table:
+            table.write(f"FUNCTORS = {functors!r}\n")
 
     def environment(self, **variables):
         inherited = {name: value for name, value in os.environ.items() if name not in _SETTINGS}

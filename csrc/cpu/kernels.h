@@ -1,24 +1,26 @@
-// Picks the loop for a sweep. One source file instantiates each element type, to build in parallel.
+// Picks the loop for a sweep.
 #pragma once
 
-#include "cpu/backend.h"
+#include "backend/dispatch.h"
 #include "cpu/channels_last.h"
+#include "cpu/library.h"
 #include "cpu/planar.h"
-#include "math/dispatch.h"
 
 namespace dyrelu::cpu {
 
-template <class T>
-Kernel kernel_for(const Sweep& s) {
-  Kernel kernel{};
-  visit_pass(s, [&](auto pass) {
-    using P = decltype(pass);
-    kernel = {sweep_planar<P, T>, P::kSums, P::kSumsPositions};
-    if constexpr (P::kPerChannel) {
-      if (s.shape.channels_last) kernel.run = sweep_channels_last<P, T>;
-    }
-  });
-  return kernel;
+template <class P, class T>
+Loop loop_for(const Shape& shape) {
+  Loop loop{sweep_planar<P, T>, P::kSums, P::kSumsPositions};
+  if constexpr (P::kPerChannel) {
+    if (shape.channels_last) loop.run = sweep_channels_last<P, T>;
+  }
+  return loop;
+}
+
+template <class Act, class T>
+Loop find_loop(Pass pass, const Sweep& s) {
+  return visit_pass<Act>(pass, s.stages(),
+                         [&](auto traits) { return loop_for<decltype(traits), T>(s.shape); });
 }
 
 }  // namespace dyrelu::cpu

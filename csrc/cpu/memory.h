@@ -7,8 +7,7 @@
 #include <c10/util/Half.h>
 #endif
 
-namespace dyrelu {
-namespace cpu {
+namespace dyrelu::cpu {
 
 // A vector's worth of elements as they are stored.
 template <class T>
@@ -219,16 +218,37 @@ DYRELU_INLINE void store_group<2>(BFloat16* to, int64_t step, const Vector<float
 }
 #endif
 
-// Covers a run of elements with `whole` vectors and, if some are left, one more. That one ends
-// where the run ends and overlaps its neighbour, so only a run shorter than a vector needs a
-// partial load.
+// The entries `stride` apart, in the first `count` lanes; the others load as 0.
 template <class W>
-struct Cover {
+DYRELU_INLINE Vector<W> gather(const W* from, int stride, int count) {
+#ifdef __AVX512F__
+  if constexpr (sizeof(W) == 4) {
+    const auto indices = __builtin_convertvector(lane_numbers<W>(), Bits<W>) * stride;
+    return _mm512_mask_i32gather_ps(Vector<W>{}, (1u << count) - 1, __m512i(indices), from, 4);
+  }
+#endif
+  Vector<W> entries{};
+  for (int lane = 0; lane < count; ++lane) entries[lane] = from[lane * stride];
+  return entries;
+}
+
+constexpr size_t kCacheLineBytes = 64;
+
+template <bool kForWriting = false>
+DYRELU_INLINE void prefetch(const void* base, int64_t bytes_ahead) {
+  // As an integer, since the address may lie past the tensor's end.
+  __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(base) + bytes_ahead), kForWriting);
+}
+
+// A run of elements as `whole` vectors and, if some are left, a tail. The tail ends where the run
+// ends and overlaps its neighbour, so only a run shorter than a vector needs a partial load.
+template <class W>
+struct VectorSpan {
   int whole, tail_start, tail_count;
   bool has_tail;
   Vector<W> tail_is_new;  // positive in the lanes that hold an element no whole vector has
 
-  explicit DYRELU_INLINE Cover(int length)
+  explicit DYRELU_INLINE VectorSpan(int length)
       : whole(length / kLanes<W>),
         tail_start(whole ? length - kLanes<W> : 0),
         tail_count(whole ? kLanes<W> : length),
@@ -237,13 +257,23 @@ struct Cover {
                           : W(length) - lane_numbers<W>()) {}
 
   DYRELU_INLINE int vectors() const { return whole + has_tail; }
+  DYRELU_INLINE int start(int v) const { return v < whole ? v * kLanes<W> : tail_start; }
+
+  // Calls visit(vector, its first element, its count of lanes).
+  template <class Visitor>
+  DYRELU_INLINE void for_each(Visitor visit, AllLanes all = {}) const {
+    for (int v = 0; v < whole; ++v) visit(v, v * kLanes<W>, all);
+    if (has_tail) visit(whole, tail_start, tail_count);
+  }
+
+  // Calls visit(vector, lane, element).
+  template <class Visitor>
+  DYRELU_INLINE void for_each_lane(Visitor visit) const {
+    for (int v = 0; v < vectors(); ++v) {
+      DYRELU_NO_UNROLL
+      for (int lane = 0; lane < tail_count; ++lane) visit(v, lane, start(v) + lane);
+    }
+  }
 };
 
-}  // namespace cpu
-
-template <class T, class = std::enable_if_t<sizeof(T) == 2>>
-DYRELU_INLINE float widen(T x) {
-  return cpu::Convert<T>::widen(cpu::Stored<T>{x.bits})[0];
-}
-
-}  // namespace dyrelu
+}  // namespace dyrelu::cpu

@@ -3,8 +3,7 @@
 
 #include <algorithm>
 
-#include "cpu/element.h"
-#include "cpu/tiling.h"
+#include "cpu/streams.h"
 
 namespace dyrelu::cpu {
 
@@ -12,21 +11,21 @@ template <class P, class T>
 void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64_t last) {
   using W = Wide<T>;
   using V = Vector<W>;
-  constexpr int kParameters = room_for(P::kParameters), kSums = room_for(P::kSums);
+  constexpr int kParameters = at_least_one(P::kParameters), kSums = at_least_one(P::kSums);
   const Sweep s = sweep;  // a copy that no store can alias
-  const Streams<P, T> streams(s);
+  const Streams<P, T> streams(s, tiling);
   const int64_t channels = s.shape.channels, positions = s.shape.positions;
 
   for (int64_t index = first; index < last; ++index) {
     const Tile tile = tiling.tile(index);
-    const Cover<W> cover(tile.positions);
+    const VectorSpan<W> span(tile.positions);
     const int64_t first_position = tile.sample * positions + tile.position;
     V position_sums[P::kSumsPositions ? kMaxPlanarPositions / kLanes<W> : 1];
-    if constexpr (P::kSumsPositions) std::fill_n(position_sums, cover.vectors(), V{});
+    if constexpr (P::kSumsPositions) std::fill_n(position_sums, span.vectors(), V{});
 
     for (int64_t c = tile.channel; c < tile.channel + tile.channels; ++c) {
       V p[kParameters], sums[kSums] = {};
-      P::load(s, tile.sample, c, p);
+      P::load(s, ChannelReader<V>{tile.sample, c}, p);
 
       const int64_t row = (tile.sample * channels + c) * positions + tile.position;
       const auto run = [&](int vectors, auto count, int at,
@@ -38,13 +37,14 @@ void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64
             },
             [&](int i, V term) { totals[i] += term; });
       };
-      // The tail goes first, while clearing its repeated lanes clears nothing else.
-      if (cover.has_tail) {
-        run(1, cover.tail_count, cover.tail_start, position_sums + cover.whole * P::kSumsPositions);
+      // The tail repeats some elements of the last whole vector. It goes first, so that the sums in
+      // those lanes can simply be cleared.
+      if (span.has_tail) {
+        run(1, span.tail_count, span.tail_start, position_sums + span.whole * P::kSumsPositions);
         DYRELU_UNROLL
-        for (int j = 0; j < P::kSums; ++j) sums[j] = cover.tail_is_new > 0 ? sums[j] : V{};
+        for (int j = 0; j < P::kSums; ++j) sums[j] = span.tail_is_new > 0 ? sums[j] : V{};
       }
-      run(cover.whole, streams.whole, 0, position_sums);
+      run(span.whole, streams.whole, 0, position_sums);
 
       if constexpr (P::kSums > 0) {
         P::finish(p, sums);
@@ -54,9 +54,9 @@ void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64
 
     if constexpr (P::kSumsPositions) {
       W* out = s.position_sums.as<W>() + tile.position_sums_row * positions + tile.position;
-      std::memcpy(out, position_sums, cover.whole * sizeof(V));
-      if (cover.has_tail) {
-        store(out + cover.tail_start, position_sums[cover.whole], cover.tail_count);
+      std::memcpy(out, position_sums, span.whole * sizeof(V));
+      if (span.has_tail) {
+        store(out + span.tail_start, position_sums[span.whole], span.tail_count);
       }
     }
   }

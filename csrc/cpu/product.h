@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
+#include "backend/product.h"
 #include "cpu/memory.h"
-#include "math/product.h"
 
 namespace dyrelu::cpu {
 
@@ -32,6 +32,7 @@ class ProductTile {
       columns_ == kColumns ? use([](int) { return AllLanes{}; })
                            : use([&](int v) { return lanes_in(v); });
     };
+    if (p_.depth == 0) return with_count([&](auto count) { finish(count); });
     if (p_.right.stride == 1) {
       with_count([&](auto count) {
         rows_ <= 2 ? multiply_across_columns<2>(count) : multiply_across_columns<kRows>(count);
@@ -109,13 +110,15 @@ class ProductTile {
     const Product p = p_;  // a copy that no store can alias
     for (int v = 0; v < kVectors && lanes_in(v); ++v) {
       const auto lanes = count(v);
+      const auto read = [=](Array table, int64_t at) { return load(table.as<W>() + at, lanes); };
+      const auto write = [=](Array table, int64_t at, V value) {
+        store(table.as<W>() + at, value, lanes);
+      };
       const int64_t column = column_ + v * kLanes<W>;
       for (int64_t r = 0, row = row_, rows = rows_; r < rows; ++r, ++row) {
         const int64_t at = row * p.columns + column;
-        V value = load(&totals_[r][v * kLanes<W>], lanes);
-        if (p.addend) value += load(p.addend.as<W>() + row * p.addend_stride + column, lanes);
-        const V relu_output = p.relu_output ? load(p.relu_output.as<W>() + at, lanes) : V{};
-        store(p.out.as<W>() + at, apply_epilogue(p.epilogue, value, relu_output), lanes);
+        const V total = p.depth ? load(&totals_[r][v * kLanes<W>], lanes) : read(p.out, at);
+        write(p.out, at, p.epilogue.apply(total, column, at, read, write));
       }
     }
   }

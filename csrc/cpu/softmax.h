@@ -1,10 +1,10 @@
-// The loops over one sample's positions that math/softmax.h asks for.
+// The loops over one sample's positions that backend/softmax.h asks for.
 #pragma once
 
 #include <algorithm>
 
+#include "backend/softmax.h"
 #include "cpu/memory.h"
-#include "math/softmax.h"
 
 namespace dyrelu::cpu {
 

@@ -4,14 +4,10 @@
 
 #include <algorithm>
 
-#include "math/backend.h"
+#include "backend/partial_sums.h"
+#include "cpu/tuning.h"
 
 namespace dyrelu::cpu {
-
-// These bound the loops' buffers, and how many terms a lane adds before float64 takes over.
-constexpr int kMaxPlanarPositions = 4096;
-constexpr int kMaxInterleavedChannels = 1024;
-constexpr int kMaxInterleavedPositions = 256;
 
 struct Tile {
   int64_t sample = 0, channel = 0, position = 0;
@@ -27,24 +23,37 @@ class Tiling {
     if (shape.channels_last) {
       channels_ = even_share(shape.channels, kMaxInterleavedChannels);
     } else {
-      // Position sums want many rows in a tile, since each tile writes its own part of them.
       const int64_t rows = kMaxPlanarPositions / positions_;
-      channels_ =
-          std::min(shape.channels, sums_positions ? std::clamp<int64_t>(rows, 64, 256) : rows);
+      channels_ = std::min(
+          shape.channels, sums_positions ? std::clamp(rows, kMinSummedRows, kMaxSummedRows) : rows);
     }
     parts = {ceil_div(shape.positions, positions_), ceil_div(shape.channels, channels_)};
   }
 
   int64_t count() const { return shape_.samples * parts.of_position_sums * parts.of_sums; }
 
-  Tile tile(int64_t index) const;
+  Tile tile(int64_t index) const {
+    const int64_t position_part = index % parts.of_sums, position_sums_row = index / parts.of_sums;
+    const int64_t sample = position_sums_row / parts.of_position_sums;
+    const int64_t channel = position_sums_row % parts.of_position_sums * channels_;
+    const int64_t position = position_part * positions_;
+    return {sample,
+            channel,
+            position,
+            int(std::min(channels_, shape_.channels - channel)),
+            int(std::min(positions_, shape_.positions - position)),
+            sample * parts.of_sums + position_part,
+            position_sums_row};
+  }
 
   Parts parts;
+  bool outgrows_cache = false;  // whether the outputs are to be written past the caches
 
  private:
   // The size of equal shares of `total`, none above `limit`, that keep vectors aligned.
   static int64_t even_share(int64_t total, int64_t limit) {
-    return std::min(total, ceil_div(even_run(total, limit), 32) * 32);
+    constexpr int64_t kAlignment = 32;  // a cache line of the narrowest element
+    return std::min(total, ceil_div(even_chunk(total, limit), kAlignment) * kAlignment);
   }
 
   Shape shape_;

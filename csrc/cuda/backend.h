@@ -1,20 +1,15 @@
+// The CUDA back end's entries. They launch on the current device, which the caller sets.
 #pragma once
 
-#include "math/backend.h"
+#include "backend/backend.h"
+#include "cuda/library.h"
 
 namespace dyrelu::cuda {
 
-// Launch on the current device, which the caller sets.
-Unsummed sweep(const Sweep& s, Workspace& workspace);
-void fold(const Fold& step, DType dtype);
-void multiply(const Product& product, DType dtype);
-void softmax(const Softmax& s, DType dtype);
+// `device_type` is "cuda", except in the tests' emulator.
+Backend make_backend(const char* device_type);
 
-template <class T>
-Unsummed sweep_as(const Sweep& s, Workspace& workspace);
-
-// Defined by the module, so that no kernel needs torch's headers.
-void* current_stream();
-int multiprocessors();
+// Defined by the module.
+Stream current_stream();
 
 }  // namespace dyrelu::cuda

@@ -8,12 +8,10 @@
 
 #include <algorithm>
 
+#include "cuda/collectives.cuh"
 #include "cuda/pack.cuh"
-#include "cuda/reduce.cuh"
 
 namespace dyrelu::cuda {
-
-constexpr int kChannelsLastThreads = 128;
 
 struct ChannelsLastPlan {
   unsigned tiles;  // blocks side by side across the channels
@@ -22,46 +20,78 @@ struct ChannelsLastPlan {
   bool aligned;
 };
 
+template <class P, class T>
+constexpr int kRegistersPerChannel = (P::kParameters + P::kSums) * sizeof(Wide<T>) / 4;
+
 // 16 bytes, unless so many channels' parameters and sums would not fit in registers (K > 2).
 template <class P, class T>
 constexpr int channels_per_thread() {
-  constexpr int kRegisters = (P::kParameters + P::kSums) * sizeof(Wide<T>) / 4;
   int count = kPackBytes / sizeof(T);
-  while (count * kRegisters > 112) count /= 2;
+  while (count * kRegistersPerChannel<P, T> > kChannelsLastMaxRegisters) count /= 2;
   return count;
 }
 
 // Packs of each tensor that a thread loads before it uses the first.
 template <class P>
-constexpr int kChannelsLastUnroll = P::kWrites || P::kSumsPositions ? 2 : 4;
+constexpr int kChannelsLastUnroll = P::kWrites || P::kSumsPositions || P::kReadsResidual ? 2 : 4;
 
-// As kPlanarResidents: 128 registers where those are plenty.
+// The blocks that must fit on a multiprocessor. It caps the registers at 128 where that is plenty,
+// since left to choose for itself the compiler spills to reach the next step of occupancy.
 template <class P, class T, int kPack>
-constexpr int kChannelsLastResidents = sizeof(T) < 8 && (P::kParameters + P::kSums) * kPack <= 48 &&
-                                               !P::kSumsPositions && !P::kLongFormula
-                                           ? 4
-                                           : 1;
+constexpr int kChannelsLastMinBlocks =
+    sizeof(T) < 8 && kRegistersPerChannel<P, T> * kPack <= kChannelsLastMaxCappedRegisters &&
+            !P::kSumsPositions && !P::kLongFormula && !P::kWritesResidualGrad
+        ? 512 / kChannelsLastThreads
+        : 1;
+
+// This thread's share of the tensor: a pack of channels, down one part of a sample's positions.
+template <int kPack>
+struct Strip {
+  unsigned part, tile;
+  int pitch, gap;        // channels between threads, and between one thread's own
+  int64_t tile_channel;  // the block's first
+  int64_t c;             // this thread's first
+  unsigned own = 0;      // a bit for each of its channels that exists
+  int64_t origin;        // the part's first position
+  int length;            // its positions
+  int64_t start, step;   // this thread's first element, and the elements to its next position
+
+  __device__ __forceinline__ Strip(const Shape& shape, const ChannelsLastPlan& plan) {
+    part = blockIdx.x / plan.tiles, tile = blockIdx.x - part * plan.tiles;
+    pitch = plan.aligned ? kPack : 1, gap = plan.aligned ? 1 : blockDim.x;
+    tile_channel = int64_t(tile) * (blockDim.x * kPack), c = tile_channel + threadIdx.x * pitch;
+    DYRELU_UNROLL
+    for (int i = 0; i < kPack; ++i) own |= unsigned(c + i * gap < shape.channels) << i;
+    origin = int64_t(part) * plan.length;
+    const int64_t left = shape.positions - origin;
+    length = left < plan.length ? int(left) : plan.length;
+    start = (blockIdx.y * shape.positions + origin + threadIdx.y) * shape.channels + c;
+    step = blockDim.y * shape.channels;
+  }
+
+  __device__ __forceinline__ int64_t sums_row(const ChannelsLastPlan& plan) const {
+    return int64_t(blockIdx.y) * plan.parts + part;
+  }
+};
 
 template <class P, class T, int kPack>
 static __global__ void __launch_bounds__(kChannelsLastThreads,
-                                         (kChannelsLastResidents<P, T, kPack>))
+                                         (kChannelsLastMinBlocks<P, T, kPack>))
     channels_last_kernel(const Sweep s, const ChannelsLastPlan plan) {
   using W = Wide<T>;
-  constexpr int kParameters = room_for(P::kParameters), kSums = room_for(P::kSums);
+  constexpr int kParameters = at_least_one(P::kParameters), kSums = at_least_one(P::kSums);
   constexpr int kUnroll = kChannelsLastUnroll<P>;
   __shared__ Pack<W, kPack> staged[kParameters][kWarp];
   const int64_t n = blockIdx.y, channels = s.shape.channels, positions = s.shape.positions;
-  const unsigned part = blockIdx.x / plan.tiles, tile = blockIdx.x - part * plan.tiles;
+  const Strip<kPack> strip(s.shape, plan);
   const int width = blockDim.x * kPack, rows = blockDim.y;
-  const int pitch = plan.aligned ? kPack : 1, gap = plan.aligned ? 1 : blockDim.x;
-  const int64_t first_channel = int64_t(tile) * width, c = first_channel + threadIdx.x * pitch;
 
   // Neighbouring threads fetch neighbouring channels' parameters, once for the whole block.
   DYRELU_NO_UNROLL
   for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < width; i += blockDim.x * rows) {
     W fetched[kParameters] = {};
-    const int64_t channel = first_channel + i / kPack * pitch + i % kPack * gap;
-    if (channel < channels) P::load(s, n, channel, fetched);
+    const int64_t channel = strip.tile_channel + i / kPack * strip.pitch + i % kPack * strip.gap;
+    if (channel < channels) P::load(s, ChannelReader<W>{n, channel}, fetched);
     DYRELU_UNROLL
     for (int j = 0; j < kParameters; ++j) staged[j][i / kPack].elements[i % kPack] = fetched[j];
   }
@@ -74,46 +104,39 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
     for (int i = 0; i < kPack; ++i) p[i][j] = parameter.elements[i];
   }
 
-  const int64_t origin = int64_t(part) * plan.length, left = positions - origin;
-  const int length = left < plan.length ? int(left) : plan.length;
-  unsigned own = 0;
-  DYRELU_UNROLL
-  for (int i = 0; i < kPack; ++i) own |= unsigned(c + i * gap < channels) << i;
-  const int64_t first_position = n * positions + origin, step = rows * channels;
-  int64_t start = (first_position + threadIdx.y) * channels + c;
-
+  const int64_t first_position = n * positions + strip.origin;
+  int64_t start = strip.start;
   // Every thread makes every round, since the shuffles need the whole warp.
   DYRELU_NO_UNROLL
-  for (int done = 0; done < length; done += kUnroll * rows, start += kUnroll * step) {
+  for (int done = 0; done < strip.length; done += kUnroll * rows, start += kUnroll * strip.step) {
     InFlight<P, T, kPack, kUnroll> packs;
-    W attention[kUnroll] = {}, score_grad[kUnroll] = {}, position_sums[kUnroll] = {};
+    W scale[kUnroll] = {}, score_grad[kUnroll] = {}, position_sums[kUnroll] = {};
     DYRELU_UNROLL
     for (int u = 0; u < kUnroll; ++u) {
       const int row = done + u * rows + threadIdx.y;
-      packs.masks[u] = row < length ? own : 0;
-      if (row >= length) continue;
-      if (P::kReadsAttention) attention[u] = s.attention.as<W>()[first_position + row];
-      if (P::kReadsScoreGrad) score_grad[u] = s.score_grad.as<W>()[first_position + row];
+      packs.masks[u] = row < strip.length ? strip.own : 0;
+      if (row >= strip.length) continue;
+      if (P::kReadsScale) scale[u] = s.scale.values.as<W>()[first_position + row];
+      if (P::kReadsScoreGrad) score_grad[u] = s.pooling.score_grad.as<W>()[first_position + row];
     }
-    packs.load(s, start, step, plan.aligned, gap);
+    packs.load(s, start, strip.step, plan.aligned, strip.gap);
     DYRELU_UNROLL
     for (int u = 0; u < kUnroll; ++u) {
       if (!packs.masks[u]) continue;
-      W out[kPack];
+      W out[kPack], residual_grad[kPack];
       DYRELU_UNROLL
       for (int i = 0; i < kPack; ++i) {
         // Past the last channel, elements and parameters are 0 and the sums are never written.
-        const Inputs<W> in{packs.x[u].wide(i), packs.grad[u].wide(i),
-                           limit_attention(s, attention[u]), score_grad[u]};
+        const Inputs<W> in = packs.inputs(u, i, s.scale.limited(scale[u]), score_grad[u]);
         const Results<W> results = P::apply(in, p[i], sums[i]);
-        out[i] = results.out;
+        out[i] = results.out, residual_grad[i] = results.residual_grad;
         position_sums[u] += results.position_term;
       }
-      packs.store(s, u, start + u * step, out, plan.aligned, gap);
+      packs.store(s, u, start + u * strip.step, out, residual_grad, plan.aligned, strip.gap);
     }
     if constexpr (P::kSumsPositions) {
       sum_over_lanes<kUnroll>(position_sums, blockDim.x);
-      W* out = s.position_sums.as<W>() + (n * plan.tiles + tile) * positions + origin;
+      W* out = s.position_sums.as<W>() + (n * plan.tiles + strip.tile) * positions + strip.origin;
       DYRELU_UNROLL
       for (int u = 0; u < kUnroll; ++u) {
         if (threadIdx.x == 0 && packs.masks[u])
@@ -124,11 +147,12 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
 
   if constexpr (P::kSums > 0) {
     if (!s.sums) return;
-    // Several channels share each round of barriers, as far as a small buffer allows.
-    constexpr int kAtOnce =
-        kSums * kPack * sizeof(W) <= 64 ? kPack : (kSums <= 8 && kPack > 1 ? 2 : 1);
+    // Several channels share each round of barriers: all if they fit the buffer, else a pair.
+    constexpr int kAtOnce = kSums * kPack * sizeof(W) <= kChannelsLastReductionBytes ? kPack
+                            : kSums <= 8 && kPack > 1                                ? 2
+                                                                                     : 1;
     __shared__ W shared[kAtOnce * kSums * kChannelsLastThreads];
-    W* out = s.sums.as<W>() + ((n * plan.parts + part) * channels + c) * kSums;
+    W* out = s.sums.as<W>() + (strip.sums_row(plan) * channels + strip.c) * kSums;
     DYRELU_UNROLL
     for (int first = 0; first < kPack; first += kAtOnce) {
       DYRELU_UNROLL
@@ -140,42 +164,52 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
       DYRELU_UNROLL
       for (int j = 0; j < kAtOnce * kSums; ++j) {
         const int i = first + j / kSums;
-        if (threadIdx.y == 0 && own >> i & 1) out[i * gap * kSums + j % kSums] = totals[j];
+        if (threadIdx.y == 0 && strip.own >> i & 1)
+          out[i * strip.gap * kSums + j % kSums] = totals[j];
       }
     }
   }
 }
 
 template <class P, class T>
-Unsummed launch_channels_last(const Sweep& s, Workspace& workspace) {
+Grid<ChannelsLastPlan> plan_channels_last(Stream stream, const Sweep& s, bool sums) {
   constexpr int kPack = channels_per_thread<P, T>();
   const auto [samples, channels, positions, channels_last] = s.shape;
   const int64_t packs = ceil_div(channels, kPack);
   ChannelsLastPlan plan{};
   plan.aligned = starts_on_packs(s) && channels % kPack == 0;
   // Position sums need a power of 2, for the shuffles. Otherwise a block spans all the channels if
-  // it can, or else one 128-byte line of them. Lines make for many blocks with few parameters and
-  // few parts of sums, so a sweep that sums takes them wherever they fit.
-  constexpr int64_t kLine = std::min<int64_t>(128 / sizeof(Pack<T, kPack>), kWarp);
-  const bool by_lines = plan.aligned && (packs > kWarp || (s.sums && packs % kLine == 0));
+  // it can, or else one cache line of them. Lines make for many blocks with few parameters and few
+  // parts of sums, so a sweep that sums takes them wherever they fit.
+  constexpr int64_t kCacheLineBytes = 128;
+  constexpr int64_t kLine = std::min<int64_t>(kCacheLineBytes / sizeof(Pack<T, kPack>), kWarp);
+  const bool by_lines = plan.aligned && (packs > kWarp || (sums && packs % kLine == 0));
   const int64_t columns = P::kSumsPositions ? round_up_to_power_of_2(packs, kWarp)
-                                            : (by_lines ? kLine : even_run(packs, kWarp));
+                                            : (by_lines ? kLine : even_chunk(packs, kWarp));
   const int64_t rows = kChannelsLastThreads / columns;
 
   plan.tiles = grid_extent(ceil_div(packs, columns));
-  // Each thread takes enough positions to repay its parameters and, if it sums, the reduction.
-  const int64_t turns = ceil_div(positions, rows);
-  // Its registers allow fewer resident threads than the planar kernel has, so fewer fill the
-  // device.
+  const int64_t steps = ceil_div(positions, rows);
   const int64_t threads = samples * plan.tiles * kChannelsLastThreads;
-  plan.length = int(
-      rows * (s.sums ? run_of_sum(turns, 2 * threads, 8)
-                     : even_run(turns, turns * threads < 8 * threads_to_fill_device() ? 8 : 16)));
+  const bool many_waves = steps * threads >= kChannelsLastManyWaves * threads_to_fill(stream);
+  // Its registers allow half as many resident threads as the planar kernel has, so each counts
+  // twice.
+  plan.length =
+      int(rows * (sums ? steps_per_part(stream, steps, 2 * threads, kChannelsLastMinSteps)
+                       : even_chunk(steps, kChannelsLastMinSteps * (many_waves ? 2 : 1))));
   plan.parts = grid_extent(ceil_div(positions, plan.length));
-  return launch_sweep(channels_last_kernel<P, T, kPack>,
-                      grid_extent(int64_t(plan.tiles) * plan.parts),
-                      dim3(unsigned(columns), unsigned(rows)), s, plan, P::kSums,
-                      {plan.parts, plan.tiles}, workspace);
+  return {plan,
+          grid_extent(int64_t(plan.tiles) * plan.parts),
+          dim3(unsigned(columns), unsigned(rows)),
+          {plan.parts, plan.tiles}};
+}
+
+template <class P, class T>
+PartialSums launch_channels_last(Stream stream, Sweep s, Workspace& workspace) {
+  const auto grid = plan_channels_last<P, T>(stream, s, P::kSums > 0 && s.sums);
+  const PartialSums partial = split_sums(s, P::kSums, grid.parts, workspace);
+  launch_sweep(stream, channels_last_kernel<P, T, channels_per_thread<P, T>()>, grid, s, P::kSums);
+  return partial;
 }
 
 }  // namespace dyrelu::cuda

@@ -1,4 +1,4 @@
-// Makes a Python module whose one attribute, `backend`, hands the CUDA kernels to the ops.
+// Makes a Python module whose one attribute, `backend`, hands the CUDA back end to the ops.
 #pragma once
 
 #include <Python.h>
@@ -7,10 +7,8 @@
 
 namespace dyrelu::cuda {
 
-inline PyObject* export_backend(const char* module_name, const char* device_type,
-                                decltype(Backend::sweep) run_sweep) {
-  // Launches cost more than a second reading saves, so passes take all the samples at once.
-  static Backend backend{device_type, run_sweep, fold, multiply, softmax, 1 << 24, 0};
+inline PyObject* export_backend(const char* module_name, const Backend& exported) {
+  static Backend backend = exported;
   static PyModuleDef definition{PyModuleDef_HEAD_INIT, module_name, nullptr, -1};
   PyObject* module = PyModule_Create(&definition);
   if (!module) return nullptr;

@@ -1,24 +1,25 @@
-// Picks the kernel for a sweep. One source file instantiates each element type, to build in
-// parallel.
+// Picks the kernel for a sweep.
 #pragma once
 
+#include "backend/dispatch.h"
 #include "cuda/channels_last.cuh"
 #include "cuda/planar.cuh"
-#include "math/dispatch.h"
 
 namespace dyrelu::cuda {
 
-template <class T>
-Unsummed sweep_as(const Sweep& s, Workspace& workspace) {
-  Unsummed (*launch_pass)(const Sweep&, Workspace&) = nullptr;
-  visit_pass(s, [&](auto pass) {
-    using P = decltype(pass);
-    launch_pass = launch_planar<P, T>;
-    if constexpr (P::kPerChannel) {
-      if (s.shape.channels_last) launch_pass = launch_channels_last<P, T>;
-    }
+template <class P, class T>
+PartialSums launch_pass(Stream stream, const Sweep& s, Workspace& workspace) {
+  if constexpr (P::kPerChannel) {
+    if (s.shape.channels_last) return launch_channels_last<P, T>(stream, s, workspace);
+  }
+  return launch_planar<P, T>(stream, s, workspace);
+}
+
+template <class Act, class T>
+PartialSums launch_activation(Stream stream, Pass pass, const Sweep& s, Workspace& workspace) {
+  return visit_pass<Act>(pass, s.stages(), [&](auto traits) {
+    return launch_pass<decltype(traits), T>(stream, s, workspace);
   });
-  return launch_pass(s, workspace);
 }
 
 }  // namespace dyrelu::cuda

@@ -1,4 +1,4 @@
-// The one place that launches a kernel.
+// The one place that launches a kernel, and how large a sweep's grid is.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -7,16 +7,18 @@
 #include <stdexcept>
 #include <string>
 
-#include "cuda/backend.h"
+#include "cuda/library.h"
+#include "cuda/tuning.h"
 
 namespace dyrelu::cuda {
 
 constexpr int kWarp = 32;
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, const Arguments&... arguments) {
+void launch([[maybe_unused]] Stream stream, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+            const Arguments&... arguments) {
 #ifdef __CUDACC__
-  kernel<<<grid, block, 0, static_cast<cudaStream_t>(current_stream())>>>(arguments...);
+  kernel<<<grid, block, 0, static_cast<cudaStream_t>(stream.handle)>>>(arguments...);
   const cudaError_t error = cudaGetLastError();
   if (error != cudaSuccess) {
     throw std::runtime_error(std::string("a kernel launch failed: ") + cudaGetErrorString(error));
@@ -31,30 +33,40 @@ inline unsigned grid_extent(int64_t count) {
   return unsigned(count);
 }
 
-// Two full loads of resident threads.
-inline int64_t threads_to_fill_device() { return int64_t(multiprocessors()) * 4096; }
-
-// How many of a sum's `steps` a thread takes, if `threads` would run unsplit. Splitting costs a
-// launch, so a short sum stays whole; a long one is split as far as filling the device takes.
-inline int64_t run_of_sum(int64_t steps, int64_t threads, int64_t shortest) {
-  if (steps <= 4 * shortest) return steps;
-  const int64_t filling = ceil_div(steps, ceil_div(threads_to_fill_device(), threads));
-  return even_run(steps, std::clamp<int64_t>(filling, shortest, 256));
+inline int64_t threads_to_fill(Stream stream) {
+  return stream.multiprocessors * kFillThreadsPerMultiprocessor;
 }
 
-// Launches a sweep's kernel with blockIdx.y as the sample.
+// How many of a sum's `steps` a thread takes, if `threads` would run unsplit. A long sum is split
+// as far as filling the device takes, into parts of at least `shortest` steps.
+inline int64_t steps_per_part(Stream stream, int64_t steps, int64_t threads, int64_t shortest) {
+  if (steps <= kMaxUnsplitParts * shortest) return steps;
+  const int64_t filling = ceil_div(steps, ceil_div(threads_to_fill(stream), threads));
+  return even_chunk(steps, std::clamp(filling, shortest, kMaxSumSteps));
+}
+
+// How a sweep is spread over a grid. `plan` is what its kernel needs to find each thread's share.
 template <class Plan>
-Unsummed launch_sweep(void (*kernel)(Sweep, Plan), unsigned blocks, dim3 block, Sweep s,
-                      const Plan& plan, int sums, Parts parts, Workspace& workspace) {
+struct Grid {
+  Plan plan;
+  unsigned blocks_per_sample;
+  dim3 block;
+  Parts parts;
+};
+
+// Launches a sweep's kernel with blockIdx.y as the sample. Its sums are already split into parts.
+template <class Plan>
+void launch_sweep(Stream stream, void (*kernel)(Sweep, Plan), const Grid<Plan>& grid,
+                  const Sweep& s, int sums_per_channel) {
   // Within the limit on y; a multiple of 8 keeps packs aligned.
   constexpr int64_t kMaxSamples = 65528;
-  const Unsummed unsummed = split_sums(s, sums, parts, workspace);
   for (int64_t first = 0; first < s.shape.samples; first += kMaxSamples) {
-    const int64_t count = std::min(kMaxSamples, s.shape.samples - first);
-    launch(kernel, dim3(blocks, unsigned(count)), block,
-           slice_samples(s, first, count, sums * parts.of_sums, parts.of_position_sums), plan);
+    Sweep some = s;
+    some.narrow({first, std::min(kMaxSamples, s.shape.samples - first)},
+                sums_per_channel * grid.parts.of_sums, grid.parts.of_position_sums);
+    launch(stream, kernel, dim3(grid.blocks_per_sample, unsigned(some.shape.samples)), grid.block,
+           some, grid.plan);
   }
-  return unsummed;
 }
 
 }  // namespace dyrelu::cuda

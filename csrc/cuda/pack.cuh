@@ -8,12 +8,7 @@
 
 #include "math/passes.h"
 
-namespace dyrelu {
-
-DYRELU_INLINE float widen(Float16 x) { return __half2float(__half_raw{x.bits}); }
-DYRELU_INLINE float widen(BFloat16 x) { return __bfloat162float(__nv_bfloat16_raw{x.bits}); }
-
-namespace cuda {
+namespace dyrelu::cuda {
 
 constexpr int kPackBytes = 16;
 
@@ -37,7 +32,7 @@ struct alignas(sizeof(T) * kCount) Pack<T, kCount, true> {
   uint32_t pairs[kCount / 2];
 
   DYRELU_INLINE float wide(int i) const {
-    if constexpr (std::is_same_v<T, Float16>) return widen(stored(i));
+    if constexpr (std::is_same_v<T, Float16>) return __half2float(__half_raw{stored(i).bits});
     return cast<float>(i % 2 ? pairs[i / 2] & 0xffff0000u : pairs[i / 2] << 16);
   }
   DYRELU_INLINE T stored(int i) const { return {uint16_t(pairs[i / 2] >> i % 2 * 16)}; }
@@ -82,62 +77,70 @@ DYRELU_INLINE unsigned elements_between(int begin, int end) {
   return below(end) & ~below(begin);
 }
 
-// The packs of x and the gradient that a thread has in flight: `kPacks` of each, `step` apart.
+// The packs that a thread has in flight: `kPacks` of each tensor that pass P reads, `step` apart.
 template <class P, class T, int kCount, int kPacks>
 struct InFlight {
-  Pack<T, kCount> x[kPacks] = {}, grad[kPacks] = {};
+  using W = Wide<T>;
+
+  Pack<T, kCount> x[kPacks] = {}, grad[kPacks] = {}, residual[kPacks] = {};
   unsigned masks[kPacks];  // the elements of each pack that this thread is to compute
 
   // If not `whole`, elements come one by one, `gap` apart, and those outside the masks are not
   // touched.
   DYRELU_INLINE void load(const Sweep& s, int64_t start, int64_t step, bool whole, int gap = 1) {
-    const T* xs = static_cast<const T*>(s.x) + start;
-    const T* grads = P::kReadsGrad ? static_cast<const T*>(s.grad) + start : nullptr;
+    const auto for_each_tensor = [&](int u, auto fetch) {
+      fetch(x[u], static_cast<const T*>(s.x) + start + u * step);
+      if constexpr (P::kReadsGrad) fetch(grad[u], static_cast<const T*>(s.grad) + start + u * step);
+      if constexpr (P::kReadsResidual) {
+        fetch(residual[u], static_cast<const T*>(s.residual.values) + start + u * step);
+      }
+    };
     if (whole) {
       DYRELU_UNROLL
       for (int u = 0; u < kPacks; ++u) {
         if (!masks[u]) continue;
-        x[u] = *reinterpret_cast<const Pack<T, kCount>*>(xs + u * step);
-        if (P::kReadsGrad) grad[u] = *reinterpret_cast<const Pack<T, kCount>*>(grads + u * step);
+        for_each_tensor(u, [](Pack<T, kCount>& pack, const T* from) {
+          pack = *reinterpret_cast<const Pack<T, kCount>*>(from);
+        });
       }
       return;
     }
-    // The pointers walk, or the compiler would keep each multiple of `gap` in registers.
     DYRELU_UNROLL
     for (int u = 0; u < kPacks; ++u) {
-      const T *next_x = xs + u * step, *next_grad = P::kReadsGrad ? grads + u * step : nullptr;
-      DYRELU_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        const bool wanted = masks[u] >> i & 1;
-        x[u].insert(i, wanted ? *next_x : T{});
-        next_x += gap;
-        if (!P::kReadsGrad) continue;
-        grad[u].insert(i, wanted ? *next_grad : T{});
-        next_grad += gap;
-      }
+      for_each_tensor(u, [&](Pack<T, kCount>& pack, const T* from) {
+        // The pointer walks, or the compiler would keep each multiple of `gap` in registers.
+        DYRELU_UNROLL
+        for (int i = 0; i < kCount; ++i, from += gap)
+          pack.insert(i, masks[u] >> i & 1 ? *from : T{});
+      });
     }
   }
 
-  DYRELU_INLINE void store(const Sweep& s, int u, int64_t at, const Wide<T>* values, bool aligned,
-                           int gap = 1) const {
-    if (!P::kWrites || (P::kSums > 0 && !s.out)) return;
-    T* out = static_cast<T*>(s.out) + at;
-    Pack<T, kCount> pack;
-    pack.narrow(values);
-    if (aligned && masks[u] == (1u << kCount) - 1) {
-      store_whole(out, pack);
-      return;
-    }
-    DYRELU_UNROLL
-    for (int i = 0; i < kCount; ++i, out += gap) {
-      if (masks[u] >> i & 1) *out = pack.stored(i);
-    }
+  DYRELU_INLINE Inputs<W> inputs(int u, int i, W scale, W score_grad) const {
+    return {x[u].wide(i), grad[u].wide(i), residual[u].wide(i), scale, score_grad};
+  }
+
+  DYRELU_INLINE void store(const Sweep& s, int u, int64_t at, const W* out, const W* residual_grad,
+                           bool aligned, int gap = 1) const {
+    const auto write = [&](void* tensor, const W* values) {
+      T* to = static_cast<T*>(tensor) + at;
+      Pack<T, kCount> pack;
+      pack.narrow(values);
+      if (aligned && masks[u] == (1u << kCount) - 1) return store_whole(to, pack);
+      DYRELU_UNROLL
+      for (int i = 0; i < kCount; ++i, to += gap) {
+        if (masks[u] >> i & 1) *to = pack.stored(i);
+      }
+    };
+    if (P::kWrites && (!P::kMayOmitOut || s.out)) write(s.out, out);
+    if (P::kWritesResidualGrad && s.residual.grad) write(s.residual.grad, residual_grad);
   }
 };
 
 inline bool starts_on_packs(const Sweep& s) {
-  return (uintptr_t(s.x) | uintptr_t(s.grad) | uintptr_t(s.out)) % kPackBytes == 0;
+  const uintptr_t addresses = uintptr_t(s.x) | uintptr_t(s.grad) | uintptr_t(s.out) |
+                              uintptr_t(s.residual.values) | uintptr_t(s.residual.grad);
+  return addresses % kPackBytes == 0;
 }
 
-}  // namespace cuda
-}  // namespace dyrelu
+}  // namespace dyrelu::cuda

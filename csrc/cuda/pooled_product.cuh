@@ -6,10 +6,7 @@
 
 namespace dyrelu::cuda {
 
-constexpr int kPooledThreads = 1024, kPooledWarps = kPooledThreads / kWarp;
-
-// One multiprocessor adds all of a sample's parts, so with more numbers a launch should be cheaper.
-constexpr int64_t kMaxPooledNumbers = 1 << 16;
+constexpr int kPooledWarps = kPooledThreads / kWarp;
 
 // A block takes one row of the output, and each of its warps one column. For the sums, threadIdx.x
 // picks a place along the depth and the block's rows share its parts.
@@ -24,7 +21,8 @@ static __global__ void __launch_bounds__(kPooledThreads, 1)
   W total = 0;
   for (int64_t first = 0; first < p.depth; first += blockDim.x) {
     const int64_t k = first + threadIdx.x;
-    W sum = 0;  // not float64 as in a fold, since one multiprocessor adds a whole sample's parts
+    W sum =
+        0;  // not float64 as in a reduction, since one multiprocessor adds a whole sample's parts
     if (k < p.depth) {
       const W* terms = p.left_parts.parts.as<W>() + row * parts * p.depth + k;
 #pragma unroll 8
@@ -48,10 +46,10 @@ static __global__ void __launch_bounds__(kPooledThreads, 1)
 }
 
 template <class W>
-void launch_pooled_product(const Product& p) {
+void launch_pooled_product(Stream stream, const Product& p) {
   const int width = round_up_to_power_of_2(p.depth, kPooledThreads);
   const unsigned across = grid_extent(ceil_div(p.columns, kPooledWarps));
-  launch(pooled_product_kernel<W>, grid_extent(p.rows * across),
+  launch(stream, pooled_product_kernel<W>, grid_extent(p.rows * across),
          dim3(width, kPooledThreads / width), p, across);
 }
 

@@ -1,21 +1,28 @@
 // Small matrix products, where one launch for product, bias and gate matters more than peak rate.
 #pragma once
 
+#include "backend/product.h"
+#include "cuda/collectives.cuh"
 #include "cuda/pack.cuh"
-#include "cuda/reduce.cuh"
-#include "math/product.h"
 
 namespace dyrelu::cuda {
-
-constexpr int kProductThreads = 256, kProductTile = 4;
 
 template <class W>
 __device__ __forceinline__ void write_output(const Product& p, int64_t row, int64_t column,
                                              W total) {
   const int64_t at = row * p.columns + column;
-  if (p.addend) total += p.addend.as<W>()[row * p.addend_stride + column];
-  const W relu_output = p.relu_output ? p.relu_output.as<W>()[at] : 0;
-  p.out.as<W>()[at] = apply_epilogue(p.epilogue, total, relu_output);
+  p.out.as<W>()[at] = p.epilogue.apply(
+      total, column, at, [](Array table, int64_t index) { return table.as<W>()[index]; },
+      [](Array table, int64_t index, W value) { table.as<W>()[index] = value; });
+}
+
+// The epilogue alone, after cuBLAS: a thread for each output.
+template <class W>
+static __global__ void __launch_bounds__(kProductThreads, 1)
+    epilogue_kernel(const Product p, const unsigned blocks_across) {
+  const unsigned row = blockIdx.x / blocks_across;
+  const int64_t column = int64_t(blockIdx.x - row * blocks_across) * blockDim.x + threadIdx.x;
+  if (column < p.columns) write_output(p, row, column, p.out.as<W>()[row * p.columns + column]);
 }
 
 // A tile of the output belongs to `lanes` neighbouring threads in each row of the block, which take
@@ -72,25 +79,28 @@ static __global__ void __launch_bounds__(kProductThreads, 1)
 }
 
 inline int lanes_per_tile(const Product& p, int64_t tiles, bool packed) {
-  if (p.depth == 0) return kProductTile * kProductTile;  // the epilogue alone: an output each
-  // Eight lanes read a whole 32-byte sector where a factor runs along the depth. Where none does,
-  // many tiles fill the device with fewer shuffles. A deep product has few tiles, and needs more.
-  const bool many_tiles = p.left.depth_stride != 1 && tiles >= 4096;
-  const int limit = many_tiles ? 4 : (packed && p.depth >= 2048 ? 16 : 8);
-  return round_up_to_power_of_2(ceil_div(p.depth, 4), limit);
+  int limit = packed && p.depth >= kDeepProduct ? kProductLanesWhenDeep : kProductLanes;
+  if (p.left.depth_stride != 1 && tiles >= kManyProductTiles) limit = kProductLanesForManyTiles;
+  return round_up_to_power_of_2(ceil_div(p.depth, kProductTermsPerLane), limit);
 }
 
 template <class W>
-void launch_product(const Product& p) {
+void launch_product(Stream stream, const Product& p) {
+  if (p.depth == 0) {
+    const int width = round_up_to_power_of_2(std::max<int64_t>(p.columns, kWarp), kProductThreads);
+    const unsigned across = grid_extent(ceil_div(p.columns, width));
+    return launch(stream, epilogue_kernel<W>, grid_extent(p.rows * across), width, p, across);
+  }
   const bool packed = p.right.stride == 1 && p.columns % kProductTile == 0 &&
                       p.right.depth_stride % kProductTile == 0 &&
                       uintptr_t(p.right.values.data) % sizeof(Pack<W, kProductTile>) == 0;
   const unsigned tiles_across = grid_extent(ceil_div(p.columns, kProductTile));
   const int64_t tiles = ceil_div(p.rows, kProductTile) * tiles_across;
   const int lanes = lanes_per_tile(p, tiles, packed);
-  const int rows = round_up_to_power_of_2(ceil_div(p.depth, 128), kProductThreads / kWarp);
+  const int rows =
+      round_up_to_power_of_2(ceil_div(p.depth, kProductTermsPerRow), kProductThreads / kWarp);
   const int width = kProductThreads / rows;
-  launch(packed ? product_kernel<W, true> : product_kernel<W, false>,
+  launch(stream, packed ? product_kernel<W, true> : product_kernel<W, false>,
          unsigned(ceil_div(grid_extent(tiles * lanes), width)), dim3(width, rows), p, lanes,
          tiles_across);
 }

@@ -1,9 +1,9 @@
-// The kernel for math/softmax.h: a block takes a sample, and its threads take turns at the
+// The kernel for backend/softmax.h: a block takes a sample, and its threads take turns at the
 // positions.
 #pragma once
 
-#include "cuda/reduce.cuh"
-#include "math/softmax.h"
+#include "backend/softmax.h"
+#include "cuda/collectives.cuh"
 
 namespace dyrelu::cuda {
 
@@ -61,9 +61,12 @@ static __global__ void __launch_bounds__(kBlock, 1) softmax_kernel(const Softmax
 }
 
 template <class W>
-void launch_softmax(const Softmax& s) {
-  if (s.positions <= 1024) return launch(softmax_kernel<W, 128>, grid_extent(s.samples), 128, s);
-  launch(softmax_kernel<W, 1024>, grid_extent(s.samples), 1024, s);
+void launch_softmax(Stream stream, const Softmax& s) {
+  const bool is_short = s.positions <= kShortSoftmax;
+  launch(
+      stream,
+      is_short ? softmax_kernel<W, kShortSoftmaxThreads> : softmax_kernel<W, kLongSoftmaxThreads>,
+      grid_extent(s.samples), is_short ? kShortSoftmaxThreads : kLongSoftmaxThreads, s);
 }
 
 }  // namespace dyrelu::cuda

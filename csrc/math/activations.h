@@ -1,6 +1,6 @@
-// Each activation's value and derivative, once. V is a CPU vector or a CUDA scalar.
+// Each activation's value and derivative, once, as a functor. V is a CPU vector or a CUDA scalar.
 //
-//   value(x, p)              the output, given kParameters parameters p
+//   value(x, p)              the output, given the parameters p
 //   gradient(x, g, p, dp)    the input's gradient; adds the parameters' gradients to dp
 #pragma once
 
@@ -8,11 +8,30 @@
 
 namespace dyrelu {
 
+// The base of every functor. Only the first kLearnable parameters have gradients.
+template <int kParameterCount = 0, int kLearnableCount = kParameterCount>
 struct Activation {
-  static constexpr int kParameters = 0;
+  static constexpr int kParameters = kParameterCount, kLearnable = kLearnableCount;
+  // If not 0, the parameters describe lines: this many slopes, then as many intercepts or none.
   static constexpr int kPieces = 0;
-  static constexpr bool kOnlyAfterNorm = false;  // torch's own op serves when it stands alone
-  static constexpr bool kLongFormula = false;    // needs more registers on a GPU
+  // Whether it is compiled with a norm and a residual before it, and a scale after it.
+  static constexpr bool kTakesStages = true;
+  // Whether gradient() gives the same for the output as for x, and passes g on exactly or not at
+  // all. After a residual, backward then reads the output, which the next layer keeps anyway.
+  static constexpr bool kGradientFromOutput = false;
+  // Whether it needs more registers on a GPU than the others.
+  static constexpr bool kLongFormula = false;
+};
+
+struct Identity : Activation<> {
+  template <class V>
+  static DYRELU_INLINE V value(V x, const V*) {
+    return x;
+  }
+  template <class V>
+  static DYRELU_INLINE V gradient(V, V g, const V*, V*) {
+    return g;
+  }
 };
 
 template <class V>
@@ -43,13 +62,14 @@ DYRELU_INLINE Curve<V> logistic_curve(V power) {
   return {value, mul_add(-value, value, value)};
 }
 
-// Taken at beta * x, and right for any x, infinite or not.
+// tanh and its slope at beta * x, right for any x, infinite or not.
 template <class V>
 DYRELU_INLINE Curve<V> tanh_curve(V x, V beta) {
   const V z = bounded(x) * (beta * constant<V>(2 * kLog2E));
   const Exponential<V> e = Math<V>::exp2(-Math<V>::abs(z));
   const V r = Math<V>::reciprocal(2 + e.minus_one), gap = 2 * e.value * r;
-  // Each form is exact to rounding at its own end. The gate's slope is later taken from 1 - size.
+  // The first form of |tanh| is accurate near 1, where DY-ReLU derives a slope from 1 - |tanh|.
+  // The second is accurate near 0.
   const V size = gap < constant<V>(0.5) ? 1 - gap : -e.minus_one * r;
   return {z < 0 ? -size : size, 2 * gap * r};
 }
@@ -65,9 +85,7 @@ DYRELU_INLINE Curve<V> tanh_softplus_curve(V x) {
 
 // x * curve(beta * x), with the curve that Self names.
 template <class Self>
-struct SelfGated : Activation {
-  static constexpr int kParameters = 1;
-
+struct SelfGated : Activation<1> {
   template <class V>
   static DYRELU_INLINE V value(V x, const V* beta) {
     return times(x, Self::curve(x, *beta).value);
@@ -83,7 +101,6 @@ struct SelfGated : Activation {
 };
 
 struct Swish : SelfGated<Swish> {
-  static constexpr const char* kName = "swish";
   template <class V>
   static DYRELU_INLINE Curve<V> curve(V x, V beta) {
     return logistic_curve(times(x, beta * constant<V>(-kLog2E)));
@@ -91,9 +108,7 @@ struct Swish : SelfGated<Swish> {
 };
 
 // Swish with a fixed beta of 1, which spares a quarter of the arithmetic.
-struct SiLU : Activation {
-  static constexpr const char* kName = "silu";
-
+struct SiLU : Activation<> {
   template <class V>
   static DYRELU_INLINE V value(V x, const V*) {
     return Math<V>::at_least(x, constant<V>(-kSaturated)) * curve(x).value;
@@ -109,7 +124,6 @@ struct SiLU : Activation {
 };
 
 struct LiSHT : SelfGated<LiSHT> {
-  static constexpr const char* kName = "lisht";
   static constexpr bool kLongFormula = true;
   template <class V>
   static DYRELU_INLINE Curve<V> curve(V x, V beta) {
@@ -117,9 +131,7 @@ struct LiSHT : SelfGated<LiSHT> {
   }
 };
 
-struct Mish : Activation {
-  static constexpr const char* kName = "mish";
-
+struct Mish : Activation<> {
   template <class V>
   static DYRELU_INLINE V value(V x, const V*) {
     return times(x, tanh_softplus_curve(x).value);
@@ -130,9 +142,7 @@ struct Mish : Activation {
   }
 };
 
-struct HardSigmoid : Activation {
-  static constexpr const char* kName = "hardsigmoid";
-
+struct HardSigmoid : Activation<> {
   template <class V>
   static DYRELU_INLINE V value(V x, const V*) {
     return (clamp(x, -3, 3) + 3) * constant<V>(1.0 / 6);
@@ -144,9 +154,7 @@ struct HardSigmoid : Activation {
   }
 };
 
-struct HardSwish : Activation {
-  static constexpr const char* kName = "hardswish";
-
+struct HardSwish : Activation<> {
   template <class V>
   static DYRELU_INLINE V value(V x, const V* p) {
     return Math<V>::at_least(x, constant<V>(-3)) * HardSigmoid::value(x, p);
@@ -158,10 +166,7 @@ struct HardSwish : Activation {
   }
 };
 
-struct LeakyReLU : Activation {
-  static constexpr const char* kName = "leaky_relu";
-  static constexpr int kParameters = 1;
-
+struct LeakyReLU : Activation<1> {
   template <class V>
   static DYRELU_INLINE V value(V x, const V* slope) {
     return x > 0 ? x : *slope * x;
@@ -173,9 +178,8 @@ struct LeakyReLU : Activation {
   }
 };
 
-struct ReLU : Activation {
-  static constexpr const char* kName = "relu";
-  static constexpr bool kOnlyAfterNorm = true;
+struct ReLU : Activation<> {
+  static constexpr bool kGradientFromOutput = true;
 
   template <class V>
   static DYRELU_INLINE V value(V x, const V*) {
@@ -187,28 +191,24 @@ struct ReLU : Activation {
   }
 };
 
-struct ReLU6 : Activation {
-  static constexpr const char* kName = "relu6";
-  static constexpr bool kOnlyAfterNorm = true;
-
+// A clamp between two constants: ReLU6, with 0 and 6.
+struct HardTanh : Activation<2, 0> {
   template <class V>
-  static DYRELU_INLINE V value(V x, const V*) {
-    return clamp(x, 0, 6);
+  static DYRELU_INLINE V value(V x, const V* bounds) {
+    return Math<V>::at_most(Math<V>::at_least(x, bounds[0]), bounds[1]);
   }
   template <class V>
-  static DYRELU_INLINE V gradient(V x, V g, const V*, V*) {
-    return ((x <= 0) | (x >= 6)) ? V{} : g;
+  static DYRELU_INLINE V gradient(V x, V g, const V* bounds, V*) {
+    return ((x <= bounds[0]) | (x >= bounds[1])) ? V{} : g;
   }
 };
 
 // The largest of K lines. The parameters are K slopes, then K intercepts.
 template <int K>
-struct MaxAffine : Activation {
-  static constexpr const char* kName = "max_affine";
-  static constexpr int kParameters = 2 * K;
+struct MaxAffine : Activation<2 * K> {
   static constexpr int kPieces = K;
 
-  // A later line must be greater, or the first NaN.
+  // A later line takes the lead if it is greater, or if it is the first NaN.
   template <class V>
   static DYRELU_INLINE auto beats(V line, V best) {
     return (!(line <= best)) & (best == best);
@@ -258,34 +258,20 @@ struct MaxAffine : Activation {
   }
 };
 
-// DY-ReLU's gates. Their slope follows from their value, which is all that backward keeps.
-struct SigmoidGate {
+// x times a gain that a hyper-function computes: squeeze-and-excitation's single piece.
+struct Gain : Activation<1> {
+  static constexpr int kPieces = 1;
+  static constexpr bool kTakesStages = false;
+
   template <class V>
-  static DYRELU_INLINE V value(V t) {
-    return tanh_curve(t, constant<V>(0.5)).value;
+  static DYRELU_INLINE V value(V x, const V* gain) {
+    return x * *gain;
   }
-  template <class W>
-  static DYRELU_INLINE W slope_at(W value) {
-    return (1 - value) * (1 + value) / 2;
+  template <class V>
+  static DYRELU_INLINE V gradient(V x, V g, const V* gain, V* dgain) {
+    *dgain = mul_add(g, x, *dgain);
+    return g * *gain;
   }
 };
-
-struct HardGate {
-  template <class V>
-  static DYRELU_INLINE V value(V t) {
-    return clamp(t / 3, -1, 1);
-  }
-  template <class W>
-  static DYRELU_INLINE W slope_at(W value) {
-    return Math<W>::abs(value) >= 1 ? W(0) : W(1.0 / 3);
-  }
-};
-
-template <class... Types>
-struct TypeList {};
-
-// Every activation that has kernels. A K between two of these runs on the next one up.
-using Activations = TypeList<Swish, SiLU, LiSHT, Mish, HardSigmoid, HardSwish, LeakyReLU, ReLU,
-                             ReLU6, MaxAffine<2>, MaxAffine<3>, MaxAffine<4>, MaxAffine<8>>;
 
 }  // namespace dyrelu

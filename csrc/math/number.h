@@ -24,20 +24,36 @@ namespace dyrelu {
 
 enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16 };
 
-// Storage only: each back end defines widen() for these.
+// Storage only: each back end converts these in its own way.
 struct Float16 {
   uint16_t bits;
 };
 struct BFloat16 {
   uint16_t bits;
 };
-DYRELU_INLINE float widen(float x) { return x; }
-DYRELU_INLINE double widen(double x) { return x; }
 
 // The type in which elements stored as T are computed and summed.
 template <class T>
 using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
+template <class T>
+constexpr DType kDTypeOf = std::is_same_v<T, float>     ? DType::kFloat32
+                           : std::is_same_v<T, double>  ? DType::kFloat64
+                           : std::is_same_v<T, Float16> ? DType::kFloat16
+                                                        : DType::kBFloat16;
+
+constexpr int64_t element_bytes(DType dtype) {
+  return dtype == DType::kFloat64 ? 8 : (dtype == DType::kFloat32 ? 4 : 2);
+}
+constexpr int64_t wide_bytes(DType dtype) { return dtype == DType::kFloat64 ? 8 : 4; }
+
+// These call visit() with a value of the element type, or of its wide type.
+template <class Visitor>
+auto visit_dtype(DType dtype, Visitor visit) {
+  if (dtype == DType::kFloat32) return visit(float{});
+  if (dtype == DType::kFloat64) return visit(double{});
+  return dtype == DType::kFloat16 ? visit(Float16{}) : visit(BFloat16{});
+}
 template <class Visitor>
 void visit_wide(DType dtype, Visitor visit) {
   dtype == DType::kFloat64 ? visit(double{}) : visit(float{});
@@ -109,6 +125,11 @@ DYRELU_INLINE V constant(double value) {
   return Math<V>::splat(static_cast<typename Math<V>::Scalar>(value));
 }
 
+template <class V>
+DYRELU_INLINE V broadcast(const Number& number) {
+  return Math<V>::splat(number.as<typename Math<V>::Scalar>());
+}
+
 // The build forbids the compiler to fuse on its own. So a formula gives the same bits in every
 // kernel, and forward and backward agree on which piece wins.
 template <class V>
@@ -128,5 +149,8 @@ DYRELU_INLINE V bounded(V x) {
   constexpr double kLargest = sizeof(typename Math<V>::Scalar) == 4 ? FLT_MAX : DBL_MAX;
   return clamp(x, -kLargest, kLargest);
 }
+
+// The length to declare for an array of `count` numbers, since C++ has no arrays of length 0.
+constexpr DYRELU_INLINE int at_least_one(int count) { return count > 0 ? count : 1; }
 
 }  // namespace dyrelu

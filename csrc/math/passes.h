@@ -1,8 +1,11 @@
 // What each pass does to one element. The loops around them are in cpu/ and cuda/.
 //
-//   load(sweep, n, c, p)     fills the kParameters numbers that hold for a whole (n, c)
-//   apply(in, p, sums)       gives the element's results, and adds to the kSums sums of (n, c)
-//   finish(p, sums)          turns those into the sums to write, linearly; adds the kDerivedSums
+//   load(sweep, read, p)     fills the kParameters numbers that hold for a whole (sample, channel)
+//   apply(in, p, sums)       gives the element's results, and adds to that pair's kSums sums
+//   finish(p, sums)          turns those into the sums to write, and fills the last kDerivedSums.
+//                            It is linear, so it may run before sums are added across threads.
+//
+// An element whose inputs are all 0 adds nothing to the sums, so a loop may pad with such.
 #pragma once
 
 #include "math/activations.h"
@@ -12,174 +15,145 @@ namespace dyrelu {
 
 template <class V>
 struct Inputs {
-  V x, grad, attention, score_grad;
+  V x, grad, residual, scale, score_grad;
 };
 
 template <class V>
 struct Results {
-  V out, position_term;
+  V out, residual_grad, position_term;
 };
 
 struct PassTraits {
   static constexpr int kParameters = 0, kSums = 0, kDerivedSums = 0;
-  static constexpr bool kReadsGrad = false, kReadsAttention = false, kReadsScoreGrad = false;
-  static constexpr bool kWrites = false, kSumsPositions = false, kLongFormula = false;
+  static constexpr bool kReadsGrad = false, kReadsResidual = false;
+  static constexpr bool kReadsScale = false, kReadsScoreGrad = false;
+  static constexpr bool kWrites = false, kMayOmitOut = false, kWritesResidualGrad = false;
+  static constexpr bool kSumsPositions = false, kLongFormula = false;
   static constexpr bool kPerChannel = true;  // if not, any dense tensor runs as one planar row
 
-  // The x that, with a gradient of 0, adds nothing to the sums.
-  template <class W>
-  static DYRELU_INLINE W neutral_x(const W*) {
-    return 0;
-  }
   template <class V>
   static DYRELU_INLINE void finish(const V*, V*) {}
 };
 
-// One number in every lane of V.
 template <class V>
-DYRELU_INLINE V spread(const Number& number) {
-  return Math<V>::splat(number.as<typename Math<V>::Scalar>());
-}
-template <class V>
-DYRELU_INLINE V spread(Array array, int64_t index) {
-  return Math<V>::splat(array.as<typename Math<V>::Scalar>()[index]);
-}
+using ScalarOf = typename Math<V>::Scalar;
 
-template <class V>
-DYRELU_INLINE V limit_attention(const Sweep& s, V attention) {
-  return Math<V>::at_most(attention, spread<V>(s.attention_limit));
-}
-
-// C++ has no arrays of length 0.
-constexpr DYRELU_INLINE int room_for(int count) { return count > 0 ? count : 1; }
-
-// The mean over positions and, with attention, each position's score.
-template <Fusion kFusion>
+// The mean over positions and, with kScores, each position's score for attention.
+template <bool kScores>
 struct Pool : PassTraits {
-  static constexpr bool kSumsPositions = kFusion == Fusion::kAttention;
-  static constexpr int kParameters = 1 + kSumsPositions, kSums = 1;
+  static constexpr bool kSumsPositions = kScores;
+  static constexpr int kParameters = 1 + kScores, kSums = 1;
 
-  template <class V>
-  static DYRELU_INLINE void load(const Sweep& s, int64_t, int64_t c, V* p) {
-    p[0] = spread<V>(s.per_position);
-    if constexpr (kSumsPositions) p[1] = spread<V>(s.attention_weight, c);
+  template <class V, class Reader>
+  static DYRELU_INLINE void load(const Sweep& s, const Reader& read, V* p) {
+    p[0] = broadcast<V>(s.pooling.per_position);
+    if constexpr (kScores) p[1] = read(s.pooling.score_weight.as<ScalarOf<V>>(), {0, 1});
   }
   template <class V>
   static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
     sums[0] += in.x * p[0];
-    return {V{}, in.x * p[kParameters - 1]};
+    return {V{}, V{}, in.x * p[kParameters - 1]};
   }
 };
 
-// The first two moments about a pivot near the mean, so that the variance does not cancel.
-struct Moments : PassTraits {
-  static constexpr int kParameters = 1, kSums = 2;
-
-  template <class V>
-  static DYRELU_INLINE void load(const Sweep& s, int64_t, int64_t c, V* p) {
-    p[0] = spread<V>(s.pivot, c);
-  }
-  template <class W>
-  static DYRELU_INLINE W neutral_x(const W* p) {
-    return p[0];
-  }
-  template <class V>
-  static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
-    const V centred = in.x - p[0];
-    sums[0] += centred;
-    sums[1] = mul_add(centred, centred, sums[1]);
-    return {V{}, V{}};
-  }
-};
-
-// Shared by the passes that evaluate an activation: its parameters, then the norm's three.
-template <class Act, Fusion kFusion>
+// Shared by the passes that evaluate an activation. Its parameters come first, then the norm's.
+template <class Act, unsigned kStages>
 struct ActivationPass : PassTraits {
-  static constexpr bool kNorm = kFusion == Fusion::kNorm;
-  static constexpr bool kReadsAttention = kFusion == Fusion::kAttention;
-  static constexpr bool kWrites = true, kPerChannel = kNorm || Act::kParameters > 0;
+  static_assert(Act::kParameters <= kMaxParameters, "raise kMaxParameters");
+  static constexpr bool kHasNorm = kStages & kNorm;
+  static constexpr bool kReadsResidual = kStages & kResidual, kReadsScale = kStages & kScale;
+  static constexpr bool kWrites = true, kPerChannel = kHasNorm || Act::kParameters > 0;
   static constexpr bool kLongFormula = Act::kLongFormula;
-  static constexpr int kMeanAt = Act::kParameters, kScaleAt = kMeanAt + 1, kOffsetAt = kMeanAt + 2;
-  static constexpr int kParameters = Act::kParameters + 3 * kNorm;
+  static constexpr int kMeanAt = Act::kParameters, kGainAt = kMeanAt + 1, kOffsetAt = kMeanAt + 2;
+  static constexpr int kParameters = Act::kParameters + 3 * kHasNorm;
 
-  template <class V>
-  static DYRELU_INLINE void load(const Sweep& s, int64_t n, int64_t c, V* p) {
-    if constexpr (Act::kPieces > 0) {
-      const int64_t slopes = s.slopes.row(n, c), intercepts = s.intercepts.row(n, c);
-      DYRELU_UNROLL
-      for (int k = 0; k < Act::kPieces; ++k) {
-        // Spare pieces repeat the last one, and so never beat it.
-        const int from = k == 0 || k < s.pieces ? k : s.pieces - 1;
-        p[k] = mul_add(spread<V>(s.slopes.values, slopes + from), spread<V>(s.slope_scale),
-                       spread<V>(s.slope_base[k]));
-        p[Act::kPieces + k] = mul_add(spread<V>(s.intercepts.values, intercepts + from),
-                                      spread<V>(s.intercept_scale), spread<V>(s.intercept_base[k]));
+  template <class V, class Reader>
+  static DYRELU_INLINE void load(const Sweep& s, const Reader& read, V* p) {
+    using W = ScalarOf<V>;
+    DYRELU_UNROLL
+    for (int j = 0; j < Act::kParameters; ++j) {
+      const Parameter& own = s.parameters[j];
+      // All slopes are in one table, and all intercepts: sharing the strides spares arithmetic.
+      const Parameter& first = s.parameters[j - j % at_least_one(Act::kPieces)];
+      p[j] = broadcast<V>(own.base);
+      if (first.values) {
+        p[j] = mul_add(read(own.values.as<W>(), first.strides), broadcast<V>(first.scale), p[j]);
       }
-    } else if constexpr (Act::kParameters > 0) {
-      p[0] =
-          s.slopes.values ? spread<V>(s.slopes.values, s.slopes.row(n, c)) : spread<V>(s.constant);
     }
-    if constexpr (kNorm) {
-      p[kMeanAt] = spread<V>(s.statistics, kMean * s.shape.channels + c);
-      p[kScaleAt] = spread<V>(s.statistics, kScale * s.shape.channels + c);
-      p[kOffsetAt] = spread<V>(s.statistics, kOffset * s.shape.channels + c);
+    if constexpr (kHasNorm) {
+      const Planes& statistics = s.norm.statistics;
+      p[kMeanAt] = read(statistics.plane<W>(kMean), statistics.strides());
+      p[kGainAt] = read(statistics.plane<W>(kGain), statistics.strides());
+      p[kOffsetAt] = read(statistics.plane<W>(kOffset), statistics.strides());
     }
   }
 
+  // The activation's input.
   template <class V>
-  static DYRELU_INLINE V normalised(V x, const V* p) {
-    if constexpr (kNorm) x = mul_add(x - p[kMeanAt], p[kScaleAt], p[kOffsetAt]);
-    return x;
+  static DYRELU_INLINE V before(const Inputs<V>& in, const V* p) {
+    V u = in.x;
+    if constexpr (kHasNorm) u = mul_add(u - p[kMeanAt], p[kGainAt], p[kOffsetAt]);
+    if constexpr (kReadsResidual) u += in.residual;
+    return u;
   }
   template <class V>
-  static DYRELU_INLINE V attended(V value, const Inputs<V>& in) {
-    if constexpr (kReadsAttention) value *= in.attention;
+  static DYRELU_INLINE V scaled(V value, const Inputs<V>& in) {
+    if constexpr (kReadsScale) value *= in.scale;
     return value;
   }
-};
-
-template <class Act, Fusion kFusion>
-struct Forward : ActivationPass<Act, kFusion> {
+  // The gradient of the activation's input. Adds its parameters' gradients to `sums`.
   template <class V>
-  static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V*) {
-    return {Forward::attended(Act::value(Forward::normalised(in.x, p), p), in), V{}};
+  static DYRELU_INLINE V gradient(const Inputs<V>& in, const V* p, V* sums) {
+    const V at = kReadsResidual && Act::kGradientFromOutput ? in.residual : before(in, p);
+    return Act::gradient(at, scaled(in.grad, in), p, sums);
   }
 };
 
-// The parameters' gradients, and the input's as it would be if no parameter depended on the input.
-// A norm adds two sums: the gradient of its output, and that times x - mean.
-template <class Act, Fusion kFusion>
-struct Backward : ActivationPass<Act, kFusion> {
-  using Base = ActivationPass<Act, kFusion>;
-  static constexpr bool kReadsGrad = true, kSumsPositions = Base::kReadsAttention;
-  static constexpr int kSums = Act::kParameters + 2 * Base::kNorm;
+template <class Act, unsigned kStages>
+struct Forward : ActivationPass<Act, kStages> {
+  template <class V>
+  static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V*) {
+    return {Forward::scaled(Act::value(Forward::before(in, p), p), in), V{}, V{}};
+  }
+};
+
+// The parameters' gradients, and the inputs' as they would be if no parameter or statistic depended
+// on x. A norm adds two sums: the gradient of its output, and that times x - mean.
+template <class Act, unsigned kStages>
+struct Backward : ActivationPass<Act, kStages> {
+  using Base = ActivationPass<Act, kStages>;
+  static constexpr bool kReadsGrad = true, kSumsPositions = Base::kReadsScale;
+  static constexpr int kSums = Act::kLearnable + 2 * Base::kHasNorm;
+  // Lines after a norm leave the inputs' gradients to InputGradient, to stay within registers.
+  static constexpr bool kWrites = !(Base::kHasNorm && Act::kPieces > 0);
+  static constexpr bool kWritesResidualGrad = kWrites && Base::kReadsResidual;
+  static constexpr bool kMayOmitOut = kSums > 0;
 
   template <class V>
   static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
-    const V u = Base::normalised(in.x, p);
-    const V du = Act::gradient(u, Base::attended(in.grad, in), p, sums);
-    if constexpr (Base::kNorm) {
+    const V du = Base::gradient(in, p, sums);
+    if constexpr (Base::kHasNorm) {
       sums[kSums - 2] += du;
       sums[kSums - 1] = mul_add(du, in.x - p[Base::kMeanAt], sums[kSums - 1]);
-      return {du * p[Base::kScaleAt], V{}};
+      return {du * p[Base::kGainAt], du, V{}};
     } else {
-      return {du, in.grad * Act::value(u, p)};
+      return {du, du, in.grad * Act::value(Base::before(in, p), p)};
     }
   }
 };
 
-// Only DY-ReLU puts pieces after a norm, and its input's gradient takes a pass of its own. All the
-// same sums follow from each piece's totals of the gradient, and of that times x - mean.
+// For lines straight after a norm, the norm's two sums and the slopes' follow from each piece's
+// totals of the gradient, and of the gradient times x - mean.
 template <int K>
-struct Backward<MaxAffine<K>, Fusion::kNorm> : ActivationPass<MaxAffine<K>, Fusion::kNorm> {
-  using Base = ActivationPass<MaxAffine<K>, Fusion::kNorm>;
+struct Backward<MaxAffine<K>, kNorm> : ActivationPass<MaxAffine<K>, kNorm> {
+  using Base = ActivationPass<MaxAffine<K>, kNorm>;
   static constexpr bool kReadsGrad = true, kWrites = false;
   static constexpr int kSums = 2 * K + 2, kDerivedSums = 2;
 
   template <class V>
   static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
-    MaxAffine<K>::gradient(Base::normalised(in.x, p), in.grad, p, sums, in.x - p[Base::kMeanAt]);
-    return {V{}, V{}};
+    MaxAffine<K>::gradient(Base::before(in, p), in.grad, p, sums, in.x - p[Base::kMeanAt]);
+    return {V{}, V{}, V{}};
   }
   template <class V>
   static DYRELU_INLINE void finish(const V* p, V* sums) {
@@ -188,48 +162,62 @@ struct Backward<MaxAffine<K>, Fusion::kNorm> : ActivationPass<MaxAffine<K>, Fusi
     for (int k = 0; k < K; ++k) {
       sums[2 * K] = mul_add(p[k], sums[K + k], sums[2 * K]);
       sums[2 * K + 1] = mul_add(p[k], sums[k], sums[2 * K + 1]);
-      sums[k] = mul_add(sums[k], p[Base::kScaleAt], sums[K + k] * p[Base::kOffsetAt]);
+      sums[k] = mul_add(sums[k], p[Base::kGainAt], sums[K + k] * p[Base::kOffsetAt]);
     }
   }
 };
 
-// The input's whole gradient, with what reaches it through the pool, the batch statistics and the
-// attention scores. The one sum is the attention weight's gradient.
-template <class Act, Fusion kFusion>
-struct InputGradient : ActivationPass<Act, kFusion> {
-  using Base = ActivationPass<Act, kFusion>;
-  static constexpr bool kReadsGrad = true, kReadsScoreGrad = Base::kReadsAttention;
-  static constexpr int kShiftAt = Base::kParameters, kFactorAt = kShiftAt + 1;
-  static constexpr int kParameters = kFactorAt + (kFusion != Fusion::kNone);
+// The inputs' whole gradients, with what reaches them through the pool, the statistics and the
+// attention's scores. The one sum is the gradient of the scores' weight.
+template <class Act, unsigned kStages>
+struct InputGradient : ActivationPass<Act, kStages> {
+  using Base = ActivationPass<Act, kStages>;
+  static constexpr bool kReadsGrad = true, kReadsScoreGrad = Base::kReadsScale;
+  static constexpr bool kWritesResidualGrad = Base::kReadsResidual;
   static constexpr int kSums = kReadsScoreGrad;
+  static constexpr bool kMayOmitOut = kSums > 0 || kWritesResidualGrad;
+  // dx = du * gain + shift + factor * (x - mean) after a norm, else du + shift + factor * dscore.
+  // The pool's share is part of the shift. The residual's gradient needs it by itself too.
+  static constexpr bool kPools = Act::kPieces > 0;
+  static constexpr int kShiftAt = Base::kParameters, kFactorAt = kShiftAt + 1;
+  static constexpr int kPoolAt = kFactorAt + (kStages != 0);
+  static constexpr int kParameters = kPoolAt + (kPools && kWritesResidualGrad);
 
-  template <class V>
-  static DYRELU_INLINE void load(const Sweep& s, int64_t n, int64_t c, V* p) {
-    Base::load(s, n, c, p);
-    p[kShiftAt] = V{};
-    if constexpr (Act::kPieces > 0) {
-      p[kShiftAt] = spread<V>(s.pooled_grad, n * s.shape.channels + c) * spread<V>(s.per_position);
+  template <class V, class Reader>
+  static DYRELU_INLINE void load(const Sweep& s, const Reader& read, V* p) {
+    using W = ScalarOf<V>;
+    Base::load(s, read, p);
+    V pool{};
+    if (kPools && s.pooling.mean_grad) {
+      pool = read(s.pooling.mean_grad.as<W>(), {s.shape.channels, 1}) *
+             broadcast<V>(s.pooling.per_position);
     }
-    if constexpr (Base::kNorm) {
-      p[kShiftAt] += spread<V>(s.norm_correction, c);
-      p[kFactorAt] = spread<V>(s.norm_correction, s.shape.channels + c);
-    } else if constexpr (kReadsScoreGrad) {
-      p[kFactorAt] = spread<V>(s.attention_weight, c);
+    if constexpr (kParameters > kPoolAt) p[kPoolAt] = pool;
+    if constexpr (Base::kHasNorm) {
+      const Planes& correction = s.norm.correction;
+      p[kShiftAt] = read(correction.plane<W>(kShift), correction.strides());
+      p[kFactorAt] = read(correction.plane<W>(kFactor), correction.strides());
+      if constexpr (kPools) p[kShiftAt] = mul_add(pool, p[Base::kGainAt], p[kShiftAt]);
+    } else {
+      p[kShiftAt] = pool;
+      if constexpr (kReadsScoreGrad) p[kFactorAt] = read(s.pooling.score_weight.as<W>(), {0, 1});
     }
   }
 
   template <class V>
   static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
-    V unused[room_for(Act::kParameters)] = {};
-    const V u = Base::normalised(in.x, p);
-    V dx = Act::gradient(u, Base::attended(in.grad, in), p, unused) + p[kShiftAt];
-    if constexpr (Base::kNorm) {
-      dx = mul_add(in.x - p[Base::kMeanAt], p[kFactorAt], dx) * p[Base::kScaleAt];
+    V unused[at_least_one(Act::kLearnable)] = {};
+    const V du = Base::gradient(in, p, unused);
+    Results<V> results{du + p[kShiftAt], du, V{}};
+    if constexpr (kParameters > kPoolAt) results.residual_grad += p[kPoolAt];
+    if constexpr (Base::kHasNorm) {
+      const V correction = mul_add(in.x - p[Base::kMeanAt], p[kFactorAt], p[kShiftAt]);
+      results.out = mul_add(du, p[Base::kGainAt], correction);
     } else if constexpr (kReadsScoreGrad) {
-      dx = mul_add(in.score_grad, p[kFactorAt], dx);
+      results.out = mul_add(in.score_grad, p[kFactorAt], results.out);
       sums[0] = mul_add(in.score_grad, in.x, sums[0]);
     }
-    return {dx, V{}};
+    return results;
   }
 };
 

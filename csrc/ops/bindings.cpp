@@ -1,102 +1,73 @@
 // The Python entries. The ops are headers of this one file, as torch's take seconds to parse.
 #include <ATen/core/LegacyTypeDispatch.h>
-#include <pybind11/stl.h>
 #include <torch/csrc/Exceptions.h>
-#include <torch/csrc/utils/pybind.h>
-
-#include <atomic>
 
 #include "cpu/backend.h"
-#include "ops/dyrelu.h"
+#include "ops/casters.h"
 #include "ops/max_affine.h"
-#include "ops/pointwise.h"
 
 namespace dyrelu::ops {
 namespace {
 
 namespace py = pybind11;
-using MaybeTensor = std::optional<Tensor>;
-using NormFields =
-    std::tuple<MaybeTensor, MaybeTensor, MaybeTensor, MaybeTensor, bool, double, double>;
+using namespace py::literals;
 
-std::atomic<const Backend*> cpu_backend{&cpu::kBackend}, cuda_backend{nullptr};
+// In force while an op runs. Python has recorded the autograd node, and autocast must not narrow
+// the matrix products.
+struct NativeScope {
+  py::gil_scoped_release unlocked;
+  at::AutoDispatchBelowADInplaceOrView below_autograd;
+  c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
+};
 
-const Backend& backend_for(const Tensor& x) {
-  const Backend* backend = x.is_cpu()    ? cpu_backend.load()
-                           : x.is_cuda() ? cuda_backend.load()
-                                         : nullptr;
-  TORCH_CHECK_VALUE(backend, "no kernels are loaded for x's device, ", x.device());
-  return *backend;
+// Defines <name>_forward and <name>_backward. Each takes the arguments of its kind of call, and
+// then the op's own, of which `own_names` are the names.
+template <class... Own, class... Names>
+void define_op(py::class_<Kernels>& kernels, const std::string& name,
+               ForwardResult (*forward)(const ForwardCall&, Own...),
+               Gradients (*backward)(const BackwardCall&, Own...), const Names&... own_names) {
+  const auto run_forward = [forward](const Kernels& self, const Tensor& x,
+                                     const std::optional<Norm>& norm,
+                                     const OptionalTensor& residual, Own... own) {
+    const NativeScope scope;
+    return forward({self, x, norm, residual}, own...);
+  };
+  const auto run_backward = [backward](const Kernels& self, const Tensor& grad, const Tensor& x,
+                                       const std::optional<NormOptions>& norm,
+                                       const OptionalTensor& residual,
+                                       const OptionalTensor& statistics,
+                                       const OptionalTensor& saved, Needed needed, Own... own) {
+    const NativeScope scope;
+    return backward({self, grad, x, norm, residual, statistics, saved, needed}, own...);
+  };
+  kernels.def((name + "_forward").c_str(), torch::wrap_pybind_function(run_forward), "x"_a,
+              "norm"_a, "residual"_a, own_names...);
+  kernels.def((name + "_backward").c_str(), torch::wrap_pybind_function(run_backward), "grad"_a,
+              "x"_a, "norm"_a, "residual"_a, "statistics"_a, "saved"_a, "needed"_a, own_names...);
 }
 
-void set_backend(const std::string& device_type, const py::object& capsule) {
-  TORCH_CHECK_VALUE(device_type == "cpu" || device_type == "cuda",
-                    "the device type must be 'cpu' or 'cuda', got '", device_type, "'");
+Kernels open_kernels(const py::object& capsule, const std::string& library) {
   const auto* backend = static_cast<Backend*>(PyCapsule_GetPointer(capsule.ptr(), kBackendCapsule));
   if (!backend) throw py::error_already_set();
-  TORCH_CHECK_VALUE(device_type == backend->device_type, "this back end is for ",
-                    backend->device_type, " tensors, not ", device_type);
-  (device_type == "cpu" ? cpu_backend : cuda_backend) = backend;
-}
-
-// Calls use(frame, op) with the op that `call` names.
-template <class Use>
-Tensors with_op(const Tensor& x, const Call& call, bool has_norm, Use use) {
-  const py::gil_scoped_release unlocked;
-  // Python has recorded the autograd node, and the small matrix products must stay in float32.
-  const at::AutoDispatchBelowADInplaceOrView below_autograd;
-  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  const auto run = [&](auto* tag) {
-    using Op = std::remove_pointer_t<decltype(tag)>;
-    Frame frame(backend_for(x), x, Op::varies(call, has_norm));
-    Op op(frame, call, has_norm);
-    return use(frame, op);
-  };
-  if (call.op == "dyrelu") return run(static_cast<DyReLU*>(nullptr));
-  if (call.op == "max_affine") return run(static_cast<MaxAffineOp*>(nullptr));
-  return run(static_cast<Pointwise*>(nullptr));
-}
-
-Tensors forward(std::string name, const Tensor& x, Tensors tensors, std::vector<double> numbers,
-                const std::optional<NormFields>& fields) {
-  std::optional<Norm> norm;
-  if (fields) {
-    const auto& [weight, bias, mean, variance, use_batch_statistics, momentum, eps] = *fields;
-    const auto tensor = [](const MaybeTensor& t) { return t.value_or(Tensor()); };
-    norm = Norm{tensor(weight),       tensor(bias), tensor(mean), tensor(variance),
-                use_batch_statistics, momentum,     eps};
-  }
-  const Call call{std::move(name), std::move(tensors), std::move(numbers)};
-  return with_op(x, call, norm.has_value(), [&](Frame&, auto& op) { return op.forward(norm); });
-}
-
-Tensors backward(std::string name, const Tensor& grad, const Tensor& x, Tensors tensors,
-                 std::vector<double> numbers, std::optional<bool> use_batch_statistics,
-                 Tensors kept, std::vector<bool> needed) {
-  const Call call{std::move(name), std::move(tensors), std::move(numbers)};
-  BackwardCall back{grad, use_batch_statistics, std::move(kept), std::move(needed)};
-  const size_t inputs = 1 + call.tensors.size() + 2 * back.has_norm();
-  TORCH_CHECK_VALUE(back.needed.size() == inputs, "needed must have a flag for each of ", inputs,
-                    " inputs, got ", back.needed.size());
-  return with_op(x, call, back.has_norm(), [&](Frame& frame, auto& op) {
-    back.grad = frame.conformed(grad);
-    Tensors grads = op.backward(back);
-    for (size_t i = 0; i < inputs; ++i) {
-      if (!back.needed[i]) grads[i].reset();
-    }
-    return grads;
-  });
+  return Kernels(*backend, library);
 }
 
 }  // namespace
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
-  module.def("forward", torch::wrap_pybind_function(forward),
-             "(op, x, tensors, numbers, norm) -> [y, *kept]");
-  module.def("backward", torch::wrap_pybind_function(backward),
-             "(op, grad, x, tensors, numbers, use_batch_statistics, kept, needed) -> gradients");
-  module.def("set_backend", torch::wrap_pybind_function(set_backend));
-  module.attr("cpu_backend") = py::capsule(&cpu::kBackend, kBackendCapsule);
+  py::class_<Kernels> kernels(module, "Kernels", py::module_local());
+  kernels.def(py::init(torch::wrap_pybind_function(open_kernels)), "backend"_a, "library"_a);
+  kernels.def_property_readonly("gradient_from_output", [](const Kernels& self) {
+    return self.library.gradient_from_output;
+  });
+  define_op(kernels, "pointwise", pointwise_forward, pointwise_backward, "options"_a, "tensors"_a);
+  define_op(kernels, "max_affine", max_affine_forward, max_affine_backward, "slopes"_a,
+            "intercepts"_a, "attention"_a);
+  define_op(kernels, "dyrelu", dyrelu_forward, dyrelu_backward, "options"_a, "fc1_weight"_a,
+            "fc1_bias"_a, "fc2_weight"_a, "fc2_bias"_a, "attention_weight"_a);
+  define_op(kernels, "squeeze_excite", squeeze_excite_forward, squeeze_excite_backward, "options"_a,
+            "fc1_weight"_a, "fc1_bias"_a, "fc2_weight"_a, "fc2_bias"_a);
+  module.attr("backend") = py::capsule(&cpu::kBackend, kBackendCapsule);
   module.attr("instruction_set") = cpu::kInstructionSet;
 }
 

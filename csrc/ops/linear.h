@@ -1,93 +1,108 @@
-// The hyper-function's linear layers, forward and backward, on contiguous matrices.
+// A linear layer of a hyper-function, forward and backward.
 #pragma once
 
-#include <ATen/ops/addmm.h>
+#include <ATen/Context.h>
 #include <ATen/ops/mm.h>
 #include <ATen/ops/sum.h>
 
-#include "ops/frame.h"
+#include "ops/context.h"
 
 namespace dyrelu::ops {
 
-// Some samples' rows of a (samples, width) table. Unlike a view, it costs nothing to make.
-struct Rows {
-  const Tensor& table;
-  int64_t first, count;
+// Whether ATen would round float32 factors to TF32 or bfloat16 in spite of NoTF32Guard, which
+// reaches neither oneDNN nor cuBLASLt.
+inline bool rounds_factors(const Tensor& t) {
+  at::Context& settings = at::globalContext();
+  const at::Float32Precision precision = settings.float32Precision(
+      t.is_cpu() ? at::Float32Backend::MKLDNN : at::Float32Backend::CUDA, at::Float32Op::MATMUL);
+  const bool reduced =
+      precision == at::Float32Precision::TF32 || precision == at::Float32Precision::BF16;
+  return reduced && t.scalar_type() == at::kFloat &&
+         (t.is_cpu() || settings.blasPreferredBackend() == at::BlasBackend::Cublaslt);
+}
 
-  int64_t width() const { return table.size(1); }
-  Array array() const {
-    return {input_array(table).as<char>() + first * width() * table.itemsize()};
+// In full precision whatever torch's settings, so that accuracy does not change with the size.
+// It has no bias, since addmm would go to cuBLASLt.
+inline void multiply_with_aten(Tensor out, const Tensor& left, const Tensor& right) {
+  const at::NoTF32Guard no_tf32;
+  if (rounds_factors(out)) {
+    out.copy_(at::mm(left.to(at::kDouble), right.to(at::kDouble)));
+  } else {
+    at::mm_out(out, left, right);
   }
-  Tensor view() const { return count == table.size(0) ? table : table.narrow(0, first, count); }
-};
+}
 
 // Small products run on the back end's kernel, with their epilogue. Large ones go to ATen, and the
 // kernel applies the epilogue alone.
 class Linear {
  public:
-  Linear(const Frame& frame, Tensor weight, Tensor bias)
-      : frame_(frame), weight_(std::move(weight)), bias_(std::move(bias)) {}
-
-  int64_t inputs() const { return weight_.size(1); }
-  int64_t outputs() const { return weight_.size(0); }
-
-  // `in_parts` is the fold, if any, that has yet to write `in`.
-  void forward(Rows in, Epilogue epilogue, Rows out, const SumParts& in_parts = {}) const {
-    Product p{in.count,
-              outputs(),
-              inputs(),
-              {in.array(), inputs(), 1},
-              {input_array(weight_), inputs(), 1},
-              input_array(bias_)};
-    p.epilogue = epilogue;
-    p.left_parts = in_parts;
-    run(p, out, [&](Tensor to) { at::addmm_out(to, bias_, in.view(), weight_.t()); });
+  // The weight may have further dimensions of size 1, as a pointwise convolution's has.
+  Linear(const Context& context, const char* name, const Tensor& weight, const OptionalTensor& bias,
+         int64_t inputs)
+      : inputs(inputs), outputs(weight.dim() >= 2 ? weight.size(0) : 0), context_(context) {
+    TORCH_CHECK_VALUE(outputs > 0 && weight.size(1) == inputs && weight.numel() == outputs * inputs,
+                      name, " must have a weight for ", inputs, " inputs, got ", weight.sizes());
+    weight_ = context.widened(name, weight, weight.sizes());
+    bias_ = context.widened(name, bias, {outputs});
   }
 
-  // With `relu_output`, the gradient goes on through the ReLU that gave the layer its input.
-  void input_gradient(Rows out_grad, const Rows* relu_output, Rows in_grad) const {
-    Product p{out_grad.count,
-              inputs(),
-              outputs(),
-              {out_grad.array(), outputs(), 1},
-              {input_array(weight_), 1, inputs()}};
-    if (relu_output) p.epilogue = Epilogue::kReLUGradient, p.relu_output = relu_output->array();
-    run(p, in_grad, [&](Tensor to) { at::mm_out(to, out_grad.view(), weight_); });
+  const int64_t inputs, outputs;
+
+  int64_t bytes() const { return weight_.nbytes(); }
+
+  // `unsummed`, if it has sums, is the step that has yet to write `in`.
+  void forward(Table in, Nonlinearity nonlinearity, Table pre_activation, Table out,
+               const SumParts& unsummed = {}) const {
+    Product p{in.rows, outputs, inputs, {in.array(), inputs, 1}, {input_array(weight_), inputs, 1}};
+    p.epilogue = {input_array(bias_), nonlinearity, pre_activation.array()};
+    p.left_parts = unsummed;
+    run(p, out, [&] { multiply_with_aten(out.view(), in.view(), matrix().t()); });
   }
 
-  std::pair<Tensor, Tensor> weight_and_bias_gradients(const Tensor& in,
-                                                      const Tensor& out_grad) const {
-    Tensor weight_grad = frame_.table(weight_.sizes()), bias_grad = frame_.table({outputs()});
-    Product p{outputs(),
-              inputs(),
-              in.size(0),
-              {input_array(out_grad), 1, outputs()},
-              {input_array(in), 1, inputs()}};
-    p.left_sums = array(bias_grad);
-    run(p, {weight_grad, 0, outputs()}, [&](Tensor to) {
-      at::mm_out(to, out_grad.t(), in);
-      at::sum_out(bias_grad, out_grad, 0);
+  // With a `nonlinearity` before the layer, the gradient goes on through it, to its input `at`.
+  void input_gradient(Table out_grad, Table in_grad,
+                      Nonlinearity nonlinearity = Nonlinearity::kNone, Table at = {}) const {
+    Product p{out_grad.rows,
+              inputs,
+              outputs,
+              {out_grad.array(), outputs, 1},
+              {input_array(weight_), 1, inputs}};
+    p.epilogue = {{}, nonlinearity, {}, at.array()};
+    run(p, in_grad, [&] { multiply_with_aten(in_grad.view(), out_grad.view(), matrix()); });
+  }
+
+  void parameter_gradients(Table in, Table out_grad, Tensor& weight_grad, Tensor& bias_grad) const {
+    weight_grad = empty_as(weight_);
+    if (bias_.defined()) bias_grad = context_.empty({outputs});
+    const Table out{&weight_grad, 0, outputs, inputs};
+    Product p{outputs, inputs, in.rows, {out_grad.array(), 1, outputs}, {in.array(), 1, inputs}};
+    p.left_sums = output_array(bias_grad);
+    run(p, out, [&] {
+      multiply_with_aten(out.view(), out_grad.view().t(), in.view());
+      if (bias_.defined()) at::sum_out(bias_grad, out_grad.view(), 0);
     });
-    return {weight_grad, bias_grad};
   }
 
  private:
+  // A longer sum goes to ATen too, which takes it in blocks and so keeps more of its accuracy.
+  static constexpr int64_t kMaxOwnDepth = 8192;
+
+  Tensor matrix() const { return Table{&weight_, 0, outputs, inputs}.view(); }
+
   template <class WithATen>
-  void run(Product p, Rows out, WithATen with_aten) const {
+  void run(Product p, Table out, WithATen with_aten) const {
     p.out = out.array();
-    if (!frame_.is_small(p)) {
-      if (p.left_parts.sums) frame_.run(std::exchange(p.left_parts, {}));
-      with_aten(out.view());
-      if (p.epilogue == Epilogue::kNone) return;
+    if (p.depth > kMaxOwnDepth || p.rows * p.columns * p.depth > context_.backend.max_own_product) {
+      context_.add_up({std::exchange(p.left_parts, {})});
+      with_aten();
+      if (p.epilogue.is_empty()) return;
       p.depth = 0;
-      p.addend = p.out;
-      p.addend_stride = p.columns;
     }
-    frame_.run(p);
+    context_.backend.multiply(p, context_.dtype);
   }
 
-  const Frame& frame_;
-  const Tensor weight_, bias_;
+  const Context& context_;
+  Tensor weight_, bias_;
 };
 
 }  // namespace dyrelu::ops

@@ -1,78 +1,81 @@
 // A maximum of lines whose coefficients the caller supplies.
 #pragma once
 
-#include "ops/norm.h"
+#include "ops/lines.h"
 
 namespace dyrelu::ops {
 
-class MaxAffineOp {
+class MaxAffineInputs {
  public:
-  static Varies varies(const Call&, bool) { return Varies::kBySampleAndChannel; }
+  enum { kSlopesInput, kInterceptsInput, kAttentionInput, kCount };
 
-  MaxAffineOp(Frame& frame, const Call& call, bool has_norm)
-      : frame_(frame), s_(frame.sweep(Pass::kForward)) {
-    const Tensors& given = call.tensors;
-    TORCH_CHECK_VALUE(!has_norm && (given.size() == 2 || given.size() == 3) && given[0].dim() == 3,
-                      "max_affine takes 3-D slopes and intercepts, attention or not, and no norm");
-    room_ = use_max_affine(s_, given[0].size(2));
-    slopes_ = coefficients("slopes", given[0], s_.slopes);
-    intercepts_ = coefficients("intercepts", given[1], s_.intercepts);
-    if (given.size() == 2) return;
-    std::vector<int64_t> sizes = frame.x().sizes().vec();
+  MaxAffineInputs(Chain& chain, const Tensor& given_slopes, const OptionalTensor& given_intercepts,
+                  const OptionalTensor& given_attention) {
+    const Context& context = chain.context;
+    check_feature_map(context.x);
+    TORCH_CHECK_VALUE(given_slopes.dim() == 3, "slopes must have 3 dimensions");
+    pieces = given_slopes.size(2);
+    check_lines(context.library, pieces, true);
+    slopes = bind(chain, kSlopes, "slopes", given_slopes);
+    if (given_intercepts) intercepts = bind(chain, kIntercepts, "intercepts", *given_intercepts);
+    if (!given_attention) return;
+    std::vector<int64_t> sizes = context.x.sizes().vec();
     sizes[1] = 1;
-    attention_ = frame.widened("attention", given[2], sizes);
-    s_.fusion = Fusion::kAttention;
-    s_.attention = input_array(attention_);
+    attention = context.widened("attention", *given_attention, sizes);
+    chain.sweep.scale.values = input_array(attention);
   }
 
-  Tensors forward(const std::optional<Norm>&) {
-    const Tensor y = frame_.empty_like_x();
-    s_.out = y.mutable_data_ptr();
-    frame_.run(s_);
-    return {y};
-  }
-
-  Tensors backward(const BackwardCall& call) {
-    call.check_kept(0);
-    Tensors grads(call.needed.size());
-    Tensor sums;
-    if (call.needed[0]) grads[0] = frame_.empty_like_x();
-    if (call.needed[1] || call.needed[2]) {
-      sums = frame_.table({s_.shape.samples, s_.shape.channels, 2 * room_});
-    }
-    if (attention_.defined()) {
-      grads[3] = frame_.table(attention_.sizes());
-      s_.position_sums = array(grads[3]);
-    }
-    s_.pass = Pass::kBackward;
-    s_.grad = call.grad.const_data_ptr();
-    s_.out = array(grads[0]).data;
-    s_.sums = array(sums);
-    frame_.run(s_);
-    const auto gradient = [&](const Tensor& of, int64_t column) {
-      return sums.narrow(2, column, s_.pieces).sum_to_size(of.sizes());
-    };
-    if (call.needed[1]) grads[1] = gradient(slopes_, 0);
-    if (call.needed[2]) grads[2] = gradient(intercepts_, room_);
-    return grads;
-  }
+  int64_t pieces;
+  Tensor slopes, intercepts, attention;
 
  private:
-  Tensor coefficients(const char* name, const Tensor& given, Table& table) const {
+  Tensor bind(Chain& chain, LineTerm term, const char* name, const Tensor& given) const {
+    const Shape& shape = chain.context.shape;
     const auto extent = [&](int64_t d, int64_t full) {
       return given.dim() == 3 && given.size(d) == 1 ? 1 : full;
     };
-    const int64_t samples = extent(0, s_.shape.samples), channels = extent(1, s_.shape.channels);
-    const Tensor t = frame_.widened(name, given, {samples, channels, s_.pieces});
-    table = {input_array(t), samples == 1 ? 0 : channels * s_.pieces,
-             channels == 1 ? 0 : s_.pieces};
-    return t;
+    const int64_t samples = extent(0, shape.samples), channels = extent(1, shape.channels);
+    const Tensor table = chain.context.widened(name, given, {samples, channels, pieces});
+    bind_lines(chain, term, pieces, input_array(table),
+               {samples == 1 ? 0 : channels * pieces, channels == 1 ? 0 : pieces});
+    return table;
   }
-
-  Frame& frame_;
-  Sweep s_;
-  int64_t room_;
-  Tensor slopes_, intercepts_, attention_;
 };
+
+inline ForwardResult max_affine_forward(const ForwardCall& call, const Tensor& slopes,
+                                        const OptionalTensor& intercepts,
+                                        const OptionalTensor& attention) {
+  ForwardChain chain(call, Indexing::kBySampleAndChannel);
+  const MaxAffineInputs inputs(chain, slopes, intercepts, attention);
+  return chain.run();
+}
+
+inline Gradients max_affine_backward(const BackwardCall& call, const Tensor& slopes,
+                                     const OptionalTensor& intercepts,
+                                     const OptionalTensor& attention) {
+  using In = MaxAffineInputs;
+  const bool trains = call.needs(In::kSlopesInput) || call.needs(In::kInterceptsInput);
+  BackwardChain chain(call, Indexing::kBySampleAndChannel, In::kCount, trains);
+  const Context& context = chain.context;
+  const In inputs(chain, slopes, intercepts, attention);
+  if (attention) {
+    chain.own_grad(In::kAttentionInput) = context.empty(attention->sizes());
+    chain.sweep.position_sums = output_array(chain.own_grad(In::kAttentionInput));
+  }
+  context.allocate(chain.scratch);
+  chain.run();
+
+  const auto gradient = [&](const Tensor& of, LineTerm term) {
+    return chain.sums.view()
+        .view({context.shape.samples, context.shape.channels, chain.sums_per_channel})
+        .narrow(2, term * context.library.pieces, inputs.pieces)
+        .sum_to_size(of.sizes());
+  };
+  if (call.needs(In::kSlopesInput)) chain.own_grad(In::kSlopesInput) = gradient(slopes, kSlopes);
+  if (intercepts && call.needs(In::kInterceptsInput)) {
+    chain.own_grad(In::kInterceptsInput) = gradient(*intercepts, kIntercepts);
+  }
+  return chain.finish();
+}
 
 }  // namespace dyrelu::ops

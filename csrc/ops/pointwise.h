@@ -1,96 +1,80 @@
-// Activations with at most one parameter, alone or after a BatchNorm.
+// Activations whose parameters are numbers, or tensors with one value or one for each channel.
 #pragma once
 
-#include "ops/norm.h"
+#include "ops/chain.h"
 
 namespace dyrelu::ops {
 
-class Pointwise {
- public:
-  static Varies varies(const Call& call, bool has_norm) {
-    const bool per_channel = !call.tensors.empty() && call.tensors[0].numel() != 1;
-    return has_norm || per_channel ? Varies::kByChannel : Varies::kNever;
-  }
+using Tensors = std::vector<Tensor>;
 
-  Pointwise(Frame& frame, const Call& call, bool has_norm)
-      : frame_(frame), s_(frame.sweep(Pass::kForward)) {
-    ActivationEntry entry = activation_named(call.op);
-    TORCH_CHECK_VALUE(has_norm || !entry.only_after_norm, call.op, " needs a BatchNorm before it");
-    const int64_t given = call.tensors.size() + call.numbers.size();
-    TORCH_CHECK_VALUE(given == entry.parameters, call.op, " takes ", entry.parameters,
-                      " parameters, got ", given);
-    if (call.op == Swish::kName && call.tensors.empty() && call.numbers[0] == 1) {
-      entry = activation_named(SiLU::kName);
-    }
-    parameters_ = entry.parameters;
-    s_.activation = entry.index;
-    if (!call.numbers.empty()) s_.constant = call.numbers[0];
-    if (call.tensors.empty()) return;
-    const Tensor& t = call.tensors[0];
-    const bool shared = t.numel() == 1 && t.dim() <= 1;
-    parameter_ = frame.widened("the parameter", t,
-                               shared ? t.sizes() : at::IntArrayRef(frame.shape().channels));
-    s_.slopes = {input_array(parameter_), 0, shared ? 0 : 1};
-  }
-
-  Tensors forward(const std::optional<Norm>& norm) {
-    Tensors results{frame_.empty_like_x()};
-    if (norm) use_norm(s_, results.emplace_back(normalise(frame_, *norm, false).statistics));
-    s_.out = results[0].mutable_data_ptr();
-    frame_.run(s_);
-    return results;
-  }
-
-  Tensors backward(const BackwardCall& call) {
-    const Shape& shape = frame_.shape();
-    const bool has_norm = call.has_norm(), batch = call.use_batch_statistics.value_or(false);
-    call.check_kept(has_norm);
-    Normalisation norm;
-    if (has_norm) use_norm(s_, norm.statistics = kept_statistics(frame_, call.kept[0]));
-
-    Tensors grads(call.needed.size());
-    if (call.needed[0]) grads[0] = frame_.empty_like_x();
-    const bool trains = std::count(call.needed.begin() + 1, call.needed.end(), true) > 0;
-    if (!call.needed[0] && !trains) return grads;
-    Tensor sums;
-    if (trains || batch) {
-      sums = frame_.table({shape.samples, shape.channels, parameters_ + 2 * has_norm});
-    }
-    // Without batch statistics, this one pass gives every gradient.
-    s_.pass = Pass::kBackward;
-    s_.grad = call.grad.const_data_ptr();
-    s_.out = batch ? nullptr : array(grads[0]).data;
-    s_.sums = array(sums);
-    frame_.run(s_);
-
-    if (parameter_.defined() && call.needed[1]) grads[1] = parameter_gradient(sums);
-    if (!has_norm || !sums.defined()) return grads;
-    const NormGradients norm_grads = norm_gradients(frame_, norm, sums, {}, batch);
-    grads.end()[-2] = norm_grads.weight;
-    grads.end()[-1] = norm_grads.bias;
-    if (batch && call.needed[0]) {
-      s_.pass = Pass::kInputGradient;
-      s_.out = grads[0].mutable_data_ptr();
-      s_.sums = {};
-      s_.norm_correction = array(norm_grads.correction);
-      frame_.run(s_);
-    }
-    return grads;
-  }
-
- private:
-  Tensor parameter_gradient(const Tensor& sums) const {
-    if (sums.numel() == parameter_.numel()) return sums.view(parameter_.sizes());
-    const Tensor grad = frame_.table(parameter_.sizes());
-    const int64_t count = grad.numel(), width = sums.size(2);
-    frame_.run(SumParts{{1, count, sums.numel() / width / count}, width, array(sums), array(grad)});
-    return grad;
-  }
-
-  Frame& frame_;
-  Sweep s_;
-  int64_t parameters_;
-  Tensor parameter_;
+struct PointwiseOptions {
+  // One for each of the functor's parameters. The tensors fill the empty ones, in order.
+  std::vector<std::optional<double>> constants;
 };
+
+class PointwiseParameters {
+ public:
+  static Indexing indexing(const Tensors& tensors) {
+    const auto per_channel = [](const Tensor& t) { return t.defined() && t.numel() != 1; };
+    return std::any_of(tensors.begin(), tensors.end(), per_channel) ? Indexing::kByChannel
+                                                                    : Indexing::kNone;
+  }
+
+  PointwiseParameters(Chain& chain, const PointwiseOptions& options, const Tensors& tensors) {
+    const Context& context = chain.context;
+    const auto& constants = options.constants;
+    const size_t open = std::count(constants.begin(), constants.end(), std::nullopt);
+    TORCH_CHECK_VALUE(
+        !context.library.pieces && int(constants.size()) == context.library.parameters,
+        "these kernels do not take ", constants.size(), " parameters");
+    TORCH_CHECK_VALUE(open == tensors.size(), "need ", open, " tensors, got ", tensors.size());
+    for (int j = 0; j < int(constants.size()); ++j) {
+      Parameter& parameter = chain.sweep.parameters[j];
+      parameter.base = constants[j].value_or(-0.0);  // adding -0 changes no value
+      if (constants[j]) continue;
+      TORCH_CHECK_VALUE(j < context.library.learnable, "parameter ", j, " must be a number");
+      const Tensor& t = tensors[bound.size()];
+      const bool shared = t.numel() == 1 && t.dim() <= 1;
+      const at::IntArrayRef sizes = shared ? t.sizes() : at::IntArrayRef(context.shape.channels);
+      bound.push_back({j, context.widened("the parameter", t, sizes)});
+      parameter.values = input_array(bound.back().values);
+      parameter.strides = {0, shared ? 0 : 1};
+    }
+  }
+
+  struct Bound {
+    int index;  // among the functor's parameters
+    Tensor values;
+  };
+  c10::SmallVector<Bound, 2> bound;
+};
+
+inline ForwardResult pointwise_forward(const ForwardCall& call, const PointwiseOptions& options,
+                                       const Tensors& tensors) {
+  ForwardChain chain(call, PointwiseParameters::indexing(tensors));
+  const PointwiseParameters parameters(chain, options, tensors);
+  return chain.run();
+}
+
+inline Gradients pointwise_backward(const BackwardCall& call, const PointwiseOptions& options,
+                                    const Tensors& tensors) {
+  const bool trains = (call.needed >> kFirstOwnInput).any();
+  BackwardChain chain(call, PointwiseParameters::indexing(tensors), int(tensors.size()), trains);
+  const Context& context = chain.context;
+  const PointwiseParameters parameters(chain, options, tensors);
+  context.allocate(chain.scratch);
+  chain.run();
+  for (int i = 0; i < int(tensors.size()); ++i) {
+    if (!call.needs(i)) continue;
+    const auto& [index, values] = parameters.bound[i];
+    const int64_t count = values.numel(), rows = context.shape.samples * context.shape.channels;
+    chain.own_grad(i) = context.empty(values.sizes());
+    context.reduce(SumParts{{1, count, rows / count},
+                            chain.sums_per_channel,
+                            chain.sums.array().advanced(index, context.dtype),
+                            output_array(chain.own_grad(i))});
+  }
+  return chain.finish();
+}
 
 }  // namespace dyrelu::ops

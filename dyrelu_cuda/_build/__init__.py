@@ -1,1 +1,1 @@
-"""What to compile (`recipe`), with what (`toolkit`, `compiler`), and where to keep it (`cache`)."""
+"""What to compile (`recipe`), how (`toolkit`, `commands`, `builder`), and where to (`cache`)."""

@@ -46,6 +46,16 @@ def visible_gpus() -> list[Capability]:
     return [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
 
 
+def check_request_covers_a_gpu() -> None:
+    """Refuses a TORCH_CUDA_ARCH_LIST whose binaries no visible GPU could run."""
+    entries, gpus = requested(), visible_gpus()
+    if entries and gpus and not any(runs_on(entries, gpu) for gpu in gpus):
+        raise KernelsUnavailableError(
+            f"TORCH_CUDA_ARCH_LIST ({';'.join(entries)}) leaves out this GPU "
+            f"({gpus[0][0]}.{gpus[0][1]}). Add it, or unset the variable."
+        )
+
+
 def runs_on(architectures: Iterable[str], gpu: Capability) -> bool:
     """Whether a binary for these architectures holds code that this GPU can run."""
     for entry in map(_parse, architectures):

@@ -1,4 +1,4 @@
-"""Keeps one finished library per cache key, and imports it.
+"""Where finished libraries are kept, one folder each, and how a module is imported from there.
 
 A library appears under its final name only when it is complete, so loading takes no lock and
 writes nothing. A damaged one counts as missing.
@@ -6,19 +6,16 @@ writes nothing. A damaged one counts as missing.
 
 import importlib.util
 import os
-import shutil
-import sys
-import tempfile
+from dataclasses import replace
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from pathlib import Path
 from types import ModuleType
 
 from torch._appdirs import user_cache_dir
 
-from .compiler import compile_library
-from .disk import FULL_DISK_ERRORS, compilers_temporary_folder
+from . import architectures
 from .errors import KernelsUnavailableError
-from .integrity import is_intact, publish
+from .integrity import is_intact
 from .key import cache_key
 from .recipe import PACKAGE, Recipe
 
@@ -32,88 +29,46 @@ def cache_folder() -> Path:
     return Path(root).absolute() / "dyrelu_cuda"
 
 
-def load(recipe: Recipe) -> ModuleType:
-    """Imports the recipe's module: as setup.py built it, else from the cache, built if need be."""
-    try:
-        library = library_path(PREBUILT_FOLDER, recipe)
-        if not is_intact(library):
-            library = _cached_library(recipe)
-    except OSError as error:
-        raise _explain(error, cache_folder()) from error
-    return _import_library(recipe.name, library)
-
-
 def library_path(folder: Path, recipe: Recipe) -> Path:
     """Where in `folder` the library of this recipe is, or would be."""
     label = "-".join((recipe.name, cache_key(recipe), *recipe.architectures))
     return folder / label / f"{recipe.name}.so"
 
 
-def prebuilt_architectures(name: str) -> list[tuple[str, ...]]:
-    """The GPU architectures of each library of this name that setup.py built."""
-    return [tuple(path.name.split("-")[2:]) for path in sorted(PREBUILT_FOLDER.glob(f"{name}-*"))]
+def find(recipe: Recipe) -> Path | None:
+    """The recipe's finished library: as setup.py built it, else from the cache."""
+    candidates = [library_path(PREBUILT_FOLDER, variant) for variant in _prebuilt(recipe)]
+    candidates.append(library_path(cache_folder(), recipe))
+    return next(filter(is_intact, candidates), None)
 
 
-def build_into(folder: Path, recipe: Recipe) -> Path:
-    """Compiles the recipe and publishes its library in `folder`, one caller at a time."""
-    library = library_path(folder, recipe)
-    label = library.parent.name
-    # A killed build leaves its folder behind, maybe with compilers still writing to it.
-    for abandoned in folder.glob(f"{label}.build-*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(
-        prefix=f"{label}.build-", dir=folder, ignore_cleanup_errors=True
-    ) as scratch:
-        built = compile_library(recipe, Path(scratch), log=folder / f"{label}.log")
-        if library_path(folder, recipe) != library:
-            raise KernelsUnavailableError(
-                f"The sources of {recipe.name} changed while they were being compiled. Run again."
-            )
-        publish(built, library)
-    return library
-
-
-def _cached_library(recipe: Recipe) -> Path:
-    folder = cache_folder()
-    library = library_path(folder, recipe)
-    if is_intact(library):
-        return library
-
-    import filelock  # Not at the top: it is slow to import, and only a build needs it.
-
-    folder.mkdir(parents=True, exist_ok=True)
-    # The system releases this lock when its holder dies, which torch's own did not before 2.14.
-    lock = filelock.FileLock(f"{library.parent}.lock")
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        print(f"dyrelu_cuda: waiting for another build of {recipe.name}", file=sys.stderr)
-        lock.acquire()
-    try:
-        return library if is_intact(library) else build_into(folder, recipe)
-    finally:
-        lock.release()
-
-
-def _explain(error: OSError, folder: Path) -> KernelsUnavailableError:
-    if error.errno in FULL_DISK_ERRORS:
-        return KernelsUnavailableError(
-            f"A disk is full ({error.strerror}). Free some space in {folder} and "
-            f"{compilers_temporary_folder()}, or move them with TORCH_EXTENSIONS_DIR and TMPDIR."
-        )
-    return KernelsUnavailableError(
-        f"Kernels cannot be built in {folder} ({error}). "
-        "Set TORCH_EXTENSIONS_DIR to a writable folder."
-    )
-
-
-def _import_library(name: str, library: Path) -> ModuleType:
+def import_module(library: Path) -> ModuleType:
+    name = library.stem
     loader = ExtensionFileLoader(name, str(library))
     try:
         module = importlib.util.module_from_spec(ModuleSpec(name, loader, origin=str(library)))
         loader.exec_module(module)
     except ImportError as error:
-        raise KernelsUnavailableError(
-            f"{name} does not load ({error}). Delete {library.parent} to have it rebuilt."
-        ) from error
+        raise does_not_load(library, error) from error
     return module
+
+
+def does_not_load(library: Path, error: Exception) -> KernelsUnavailableError:
+    return KernelsUnavailableError(
+        f"{library.stem} does not load ({error}). Delete {library.parent} to have it rebuilt.",
+        cause=str(error).replace(str(library), ""),
+    )
+
+
+def _prebuilt(recipe: Recipe) -> list[Recipe]:
+    """The variants of this recipe that setup.py may have built, and that would serve."""
+    if not recipe.needs_nvcc or architectures.requested():
+        return [recipe]
+    # An image built for several architectures must run on each without compiling.
+    gpus = architectures.visible_gpus()
+    labels = (path.parent.name for path in sorted(PREBUILT_FOLDER.glob(f"{recipe.name}-*/*.so")))
+    return [
+        replace(recipe, architectures=built_for)
+        for built_for in (tuple(label.split("-")[2:]) for label in labels)
+        if gpus and all(architectures.runs_on(built_for, gpu) for gpu in gpus)
+    ]

@@ -4,6 +4,7 @@ It holds no absolute path, so that a binary built by setup.py is found after ins
 nothing about the compiler, so that a finished binary loads where there is none.
 """
 
+import functools
 import hashlib
 import re
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -13,7 +14,6 @@ import torch
 
 from .recipe import Recipe
 
-_HEADER_SUFFIXES = (".h", ".hpp", ".cuh")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)[">]', re.MULTILINE)
 
 
@@ -25,31 +25,38 @@ def cache_key(recipe: Recipe) -> str:
         recipe.nvcc_flags,
         recipe.architectures,
         len(recipe.sources),
-        [(path.name, content) for path, content in _read_inputs(recipe).items()],
-        str(torch.__version__),
-        torch.version.git_version,
-        torch.version.cuda,
+        [(path.name, digest) for path, digest in input_digests(recipe).items()],
+        recipe.is_extension and (str(torch.__version__), torch.version.git_version),
+        (recipe.is_extension or recipe.needs_nvcc) and torch.version.cuda,
         EXTENSION_SUFFIXES[0],  # Python's ABI, the processor and the system.
     )
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]
 
 
-def _read_inputs(recipe: Recipe) -> dict[Path, bytes]:
-    """The sources, each header in the include folders, and any other file that those include."""
-    pending = list(recipe.sources)
-    for folder in recipe.include_dirs:
-        pending += sorted(path for path in folder.rglob("*") if _is_header(path))
-    contents: dict[Path, bytes] = {}
+def input_digests(recipe: Recipe) -> dict[Path, str]:
+    """The digest of each source, and of each file that those include, transitively."""
+    pending = [source.resolve() for source in recipe.sources]
+    digests: dict[Path, str] = {}
     while pending:
-        path = pending.pop(0).resolve()
-        if path in contents:
-            continue
-        contents[path] = path.read_bytes()
-        for name in _INCLUDE.findall(contents[path]):
-            candidates = (folder / name.decode() for folder in (path.parent, *recipe.include_dirs))
-            pending += filter(Path.is_file, candidates)
-    return contents
+        path = pending.pop()
+        if path not in digests:
+            status = path.stat()
+            version = (status.st_ctime_ns, status.st_size)
+            digests[path], included = _scan(path, version, recipe.include_dirs)
+            pending += included
+    return digests
 
 
-def _is_header(path: Path) -> bool:
-    return path.suffix in _HEADER_SUFFIXES and path.is_file()
+@functools.cache
+def _scan(
+    path: Path, version: tuple[int, int], include_dirs: tuple[Path, ...]
+) -> tuple[str, list[Path]]:
+    """A file's digest and the files it includes. Many libraries share it: read each version once."""
+    content = path.read_bytes()
+    candidates = (
+        folder / name.decode()
+        for name in _INCLUDE.findall(content)
+        for folder in (path.parent, *include_dirs)
+    )
+    included = [candidate.resolve() for candidate in candidates if candidate.is_file()]
+    return hashlib.sha256(content).hexdigest(), included

@@ -10,7 +10,7 @@ from pathlib import Path
 from .disk import raise_if_full
 
 _ERROR_LINE = re.compile(
-    r"^.*(\berror ?:|\bfatal +:|undefined (symbol|reference)).*$", re.MULTILINE
+    r"^.*(\berror ?:|\bfatal +:|cannot find -l|undefined (symbol|reference)).*$", re.MULTILINE
 )
 
 

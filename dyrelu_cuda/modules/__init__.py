@@ -2,7 +2,8 @@
 
 from .dyrelu import DyReLUA, DyReLUB, DyReLUC
 from .loss_driven import LossDynamicReLU, update_loss
-from .norm_act import BatchNormAct
+from .max_affine import MaxAffine
+from .norm_act import BatchNormAct, GroupNormAct
 from .swish import HardSigmoid, HardSwish, LiSHT, Mish, Swish
 
 __all__ = [
@@ -10,10 +11,12 @@ __all__ = [
     "DyReLUA",
     "DyReLUB",
     "DyReLUC",
+    "GroupNormAct",
     "HardSigmoid",
     "HardSwish",
     "LiSHT",
     "LossDynamicReLU",
+    "MaxAffine",
     "Mish",
     "Swish",
     "update_loss",

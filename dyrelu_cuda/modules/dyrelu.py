@@ -6,43 +6,58 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import _calls, functional, reference
-from .. import _checks as check
-from .hooks import has_hooks
+from .. import _defaults as default
+from .. import functional, reference
+from .._ops import checks as check
+from .._ops import dyrelu, max_affine
+from .._runtime.internals import attribute, children, has_hooks
 
 
 class _DyReLU(nn.Module):
+    """The options are plain attributes. `_op` is derived from them, and is not stored."""
+
     _per_channel: bool
+    _op: dyrelu.DyReLU
+    _option_names: tuple[str, ...] = (
+        "gate",
+        "init_slopes",
+        "init_intercepts",
+        "lambda_a",
+        "lambda_b",
+    )
 
     def __init__(
         self,
         channels: int,
         *,
-        k: int = 2,
+        k: int = len(default.INIT_SLOPES),
         reduction: int = 8,
         hidden: int | None = None,
-        gate: str = "sigmoid",
+        gate: str = default.GATE,
         init_slopes: Sequence[float] | None = None,
         init_intercepts: Sequence[float] | None = None,
-        lambda_a: float = 1.0,
-        lambda_b: float = 0.5,
+        lambda_a: float = default.LAMBDA_A,
+        lambda_b: float = default.LAMBDA_B,
         device: torch.device | str | int | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         self.channels = check.count("channels", channels)
         self.k = check.count("k", k)
-        check.pieces(k)
+        max_affine.functor_for(k)
         check.count("reduction", reduction)
-        check.gate(gate)
         self.hidden = check.count(
             "hidden", max(channels // reduction, 4) if hidden is None else hidden
         )
-        self.gate = gate
-        self.init_slopes = _initial("init_slopes", init_slopes, [1.0] + [0.0] * (k - 1))
-        self.init_intercepts = _initial("init_intercepts", init_intercepts, [0.0] * k)
-        self.lambda_a = check.number("lambda_a", lambda_a)
-        self.lambda_b = check.number("lambda_b", lambda_b)
+        self._set_options(
+            gate=gate,
+            init_slopes=_initial("init_slopes", init_slopes, default.INIT_SLOPES, k),
+            init_intercepts=_initial(
+                "init_intercepts", init_intercepts, default.INIT_INTERCEPTS, k
+            ),
+            lambda_a=lambda_a,
+            lambda_b=lambda_b,
+        )
         terms = 2 * k * (channels if self._per_channel else 1)
         self.fc1 = nn.Linear(channels, self.hidden, device=device, dtype=dtype)
         self.fc2 = _ZeroLinear(self.hidden, terms, device=device, dtype=dtype)
@@ -53,13 +68,13 @@ class _DyReLU(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.has_plain_layers():
-            return functional.dyrelu(x, *self._weights(), **self._options())
+            return functional._run_dyrelu(x, *self._bind())
         # Pruning, adapters and the like act only when the layers are called.
         check.feature_map(x)
         check.channels(x, self.channels)
         fc1, fc2, *score = (_in_own_dtype(layer) for layer in self._layers())
         terms = reference.dyrelu_terms(
-            reference.widen(x), fc1, fc2, score[0] if score else None, **self._options()
+            reference.widen(x), fc1, fc2, score[0] if score else None, **self._op.options()
         )
         return functional.max_affine(x, *terms)
 
@@ -70,30 +85,41 @@ class _DyReLU(nn.Module):
                 return False
         return True
 
-    def _call(self) -> _calls.Call:
-        return _calls.dyrelu(self._weights(), **self._options())
+    def _bind(self) -> tuple[dyrelu.DyReLU, tuple[Any, ...]]:
+        fc1, fc2, *score = self._layers()
+        return self._op, (
+            attribute(fc1, "weight"),
+            attribute(fc1, "bias"),
+            attribute(fc2, "weight"),
+            attribute(fc2, "bias"),
+            attribute(score[0], "weight") if score else None,
+        )
 
     def _layers(self) -> tuple[Any, ...]:
-        layers = self._modules  # As attributes, they would each cost a failed look-up first.
+        layers = children(self)
         return layers["fc1"], layers["fc2"]
 
-    def _weights(self) -> tuple[Tensor, ...]:
-        fc1, fc2, *score = self._layers()
-        weights = (fc1.weight, fc1.bias, fc2.weight, fc2.bias)
-        return (*weights, score[0].weight) if score else weights
+    def _set_options(self, **changes: Any) -> None:
+        options = {name: vars(self)[name] for name in self._option_names if name in vars(self)}
+        op = dyrelu.DyReLU(**options | changes)
+        vars(self).update({name: getattr(op, name) for name in changes}, _op=op)
 
-    def _options(self) -> dict[str, Any]:
-        return {
-            "gate": self.gate,
-            "init_slopes": self.init_slopes,
-            "init_intercepts": self.init_intercepts,
-            "lambda_a": self.lambda_a,
-            "lambda_b": self.lambda_b,
-        }
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._option_names:
+            self._set_options(**{name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_op"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._set_options()
 
     def extra_repr(self) -> str:
-        options = {"k": self.k, "hidden": self.hidden, **self._options()}
-        return ", ".join([str(self.channels), *(f"{k}={v!r}" for k, v in options.items())])
+        names = ("k", "hidden", *self._option_names)
+        return ", ".join([str(self.channels), *(f"{n}={getattr(self, n)!r}" for n in names)])
 
 
 class DyReLUA(_DyReLU):
@@ -112,26 +138,23 @@ class DyReLUC(_DyReLU):
     """`DyReLUB`, scaled by an attention over positions. It starts as `relu(x) / divisor`."""
 
     _per_channel = True
+    _option_names = (*_DyReLU._option_names, "temperature", "divisor")
 
     def __init__(
         self,
         channels: int,
         *,
-        temperature: float = reference.TEMPERATURE,
-        divisor: float = reference.DIVISOR,
+        temperature: float = default.TEMPERATURE,
+        divisor: float = default.DIVISOR,
         **options: Any,
     ) -> None:
         super().__init__(channels, **options)
-        self.temperature = check.positive("temperature", temperature)
-        self.divisor = check.positive("divisor", divisor)
+        self._set_options(temperature=temperature, divisor=divisor)
         like = self.fc1.weight
         self.attention = _ZeroLinear(channels, 1, bias=False, device=like.device, dtype=like.dtype)
 
     def _layers(self) -> tuple[Any, ...]:
-        return *super()._layers(), self._modules["attention"]
-
-    def _options(self) -> dict[str, Any]:
-        return {**super()._options(), "temperature": self.temperature, "divisor": self.divisor}
+        return *super()._layers(), children(self)["attention"]
 
 
 class _ZeroLinear(nn.Linear):
@@ -142,12 +165,14 @@ class _ZeroLinear(nn.Linear):
             nn.init.zeros_(parameter)
 
 
-def _initial(name: str, values: Sequence[float] | None, default: list[float]) -> tuple[float, ...]:
+def _initial(
+    name: str, values: Sequence[float] | None, usual: tuple[float, ...], k: int
+) -> Sequence[float]:
     if values is None:
-        return tuple(default)
-    if len(values) != len(default):
-        raise ValueError(f"{name} must have k={len(default)} values, got {len(values)}")
-    return tuple(check.number(name, v.item() if isinstance(v, Tensor) else v) for v in values)
+        return (usual + (0.0,) * k)[:k]
+    if len(values) != k:
+        raise ValueError(f"{name} must have k={k} values, got {len(values)}")
+    return [value.item() if isinstance(value, Tensor) else value for value in values]
 
 
 def _in_own_dtype(layer: nn.Module) -> reference.Function:

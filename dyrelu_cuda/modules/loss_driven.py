@@ -1,13 +1,15 @@
 """The Dynamic ReLU of 2019, whose negative slope follows the training loss."""
 
+import math
 from collections.abc import Callable
 from numbers import Real
 
 import torch
 from torch import Tensor, nn
 
-from .. import _calls, functional, reference
-from .. import _checks as check
+from .. import functional, reference
+from .._ops import checks as check
+from .._runtime.internals import attribute, is_plain_host_value
 
 
 class LossDynamicReLU(nn.Module):
@@ -47,14 +49,14 @@ class LossDynamicReLU(nn.Module):
         beta.copy_(torch.where(size.isfinite(), size, beta))
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.leaky_relu(x, self._slope())
+        return functional.leaky_relu(x, self.slope)
 
-    def _call(self) -> _calls.Call:
-        return _calls.parametric("leaky_relu", self._slope())
-
-    def _slope(self) -> Tensor:
-        # A new tensor for each call, so that an update cannot reach a pending backward.
-        beta = self.beta
+    @property
+    def slope(self) -> float | Tensor:
+        """A copy, so that no update reaches a pending backward: a number where that is free."""
+        beta = attribute(self, "beta")
+        if is_plain_host_value(beta) and 0 <= (size := beta.item()) < math.inf:
+            return (math.exp(-size) if self.exponential else size) * self.alpha
         return (torch.exp(-beta) if self.exponential else beta) * self.alpha
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> nn.Module:

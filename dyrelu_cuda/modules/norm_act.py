@@ -1,108 +1,173 @@
-"""BatchNorm and the activation after it, as one op."""
+"""A norm, a residual and an activation as one op."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch.fx import Proxy
+from torch.jit import is_tracing
 
-from .. import _calls
-from .. import _checks as check
-from .._router import try_kernel
-from .dyrelu import DyReLUA, DyReLUB, DyReLUC
-from .hooks import has_global_hooks, has_hooks
-from .loss_driven import LossDynamicReLU
-from .swish import HardSigmoid, HardSwish, LiSHT, Mish, Swish
+from .._ops import pointwise
+from .._runtime.internals import children, has_global_hooks, has_hooks
+from .._runtime.router import run, try_kernel
+from .binding import BINDERS
+from .dyrelu import _DyReLU
+from .max_affine import MaxAffine
+from .norms import reader_for
 
-_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
-_OUR_ACTIVATIONS = (DyReLUA, DyReLUB, Swish, LiSHT, HardSwish, HardSigmoid, Mish, LossDynamicReLU)
-_TORCH_ACTIVATIONS: dict[type[nn.Module], _calls.Call] = {
-    nn.ReLU: ("relu", (), ()),
-    nn.ReLU6: ("relu6", (), ()),
-    nn.SiLU: ("swish", (), (1.0,)),
-    nn.Hardswish: ("hardswish", (), ()),
-    nn.Mish: ("mish", (), ()),
-}
+_IDENTITY = nn.Identity()
 
 
-class BatchNormAct(nn.Module):
-    """`act(bn(x))` in fused kernels that keep only `x` for backward.
+class _NormAct(nn.Module):
+    _norm_name: str
 
-    A pair that cannot be fused at the time of a call (`DyReLUC`, `SyncBatchNorm`, a hook on either
-    module) runs one after the other.
-    """
-
-    def __init__(self, bn: nn.Module, act: nn.Module) -> None:
+    def __init__(self, norm: nn.Module, channels: int, act: nn.Module) -> None:
         super().__init__()
-        if not isinstance(bn, (*_NORMS, nn.SyncBatchNorm)):
-            raise TypeError(f"bn must be a BatchNorm1d, 2d or 3d, got {type(bn).__name__}")
-        activations = (*_OUR_ACTIVATIONS, DyReLUC, *_TORCH_ACTIVATIONS)
-        if not isinstance(act, activations):
-            names = ", ".join(dict.fromkeys(kind.__name__ for kind in activations))
+        if not isinstance(act, tuple(BINDERS)):
+            names = ", ".join(dict.fromkeys(kind.__name__ for kind in BINDERS))
             raise TypeError(f"act must be one of {names}, got {type(act).__name__}")
-        channels = getattr(act, "channels", None)
-        if channels not in (None, bn.num_features):
-            raise ValueError(f"act must have bn's {bn.num_features} channels, got {channels}")
-        self.bn = bn
+        own = getattr(act, "channels", None)
+        if own not in (None, channels):
+            raise ValueError(f"act must have {self._norm_name}'s {channels} channels, got {own}")
+        self.add_module(self._norm_name, norm)
         self.act = act
 
-    def forward(self, x: Tensor) -> Tensor:
-        return norm_act(self.bn, self.act, x)
+    def forward(
+        self,
+        x: Tensor,
+        slopes: Tensor | None = None,
+        intercepts: Tensor | None = None,
+        attention: Tensor | None = None,
+        *,
+        residual: Tensor | None = None,
+    ) -> Tensor:
+        """`act(norm(x) + residual)`. The other three are for a `MaxAffine`."""
+        parts = children(self)
+        norm, act = parts[self._norm_name], parts["act"]
+        if isinstance(act, MaxAffine):
+            return norm_act(norm, act, x, slopes, intercepts, attention, residual=residual)
+        # To torch.fx, every argument of the traced module is given.
+        if not (slopes is intercepts is attention is None or isinstance(x, Proxy)):
+            raise TypeError(f"{type(act).__name__} takes x alone; give a residual by keyword")
+        return norm_act(norm, act, x, residual=residual)
 
 
-def obstacle(bn: Any, act: Any) -> str | None:
-    """Why `act(bn(x))` cannot be fused as the two modules stand, or None if it can."""
-    if type(bn) not in _NORMS:
-        return f"{type(bn).__name__} is not a plain BatchNorm"
-    return "the BatchNorm has hooks" if has_hooks(bn) else activation_obstacle(act)
+class BatchNormAct(_NormAct):
+    """`act(bn(x) + residual)` in fused kernels, which never keep the normalised tensor."""
+
+    _norm_name = "bn"
+    bn: nn.Module
+
+    def __init__(self, bn: nn.Module, act: nn.Module) -> None:
+        if isinstance(bn, nn.GroupNorm) or not any(map(reader_for, type(bn).__mro__)):
+            raise TypeError(
+                "bn must be a BatchNorm1d, 2d or 3d, a SyncBatchNorm or a FrozenBatchNorm2d, "
+                f"got {type(bn).__name__}"
+            )
+        super().__init__(bn, getattr(bn, "num_features", None) or len(bn.weight), act)  # type: ignore[arg-type]
+
+
+class GroupNormAct(_NormAct):
+    """`act(norm(x) + residual)` in fused kernels, which never keep the normalised tensor."""
+
+    _norm_name = "norm"
+    norm: nn.GroupNorm
+
+    def __init__(self, norm: nn.GroupNorm, act: nn.Module) -> None:
+        if not isinstance(norm, nn.GroupNorm):
+            raise TypeError(f"norm must be a GroupNorm, got {type(norm).__name__}")
+        super().__init__(norm, norm.num_channels, act)
+
+
+def norm_obstacle(norm: Any) -> str | None:
+    """Why the kernels cannot stand in for a call of this norm as it is now, or None if they can."""
+    if reader_for(type(norm)) is None:
+        return f"{type(norm).__name__} is not a plain BatchNorm or GroupNorm"
+    return "the norm has hooks" if has_hooks(norm) or has_global_hooks() else None
 
 
 def activation_obstacle(act: Any) -> str | None:
-    if type(act) not in _OUR_ACTIVATIONS and type(act) not in _TORCH_ACTIVATIONS:
-        return f"{type(act).__name__} has no kernel with BatchNorm"
+    if type(act) not in BINDERS:
+        return f"{type(act).__name__} has no kernel after a norm"
     if has_hooks(act) or has_global_hooks():
         return "the activation has hooks"
-    if isinstance(act, (DyReLUA, DyReLUB)) and not act.has_plain_layers():
+    if isinstance(act, _DyReLU) and not act.has_plain_layers():
         return "the activation's linear layers are wrapped or have hooks"
     return None
 
 
-def norm_act(bn: Any, act: Any, x: Tensor) -> Tensor:
-    """`act(bn(x))` for any two callables, fused where that is possible."""
-    y: Tensor | None = _try_fused(bn, act, x) if obstacle(bn, act) is None else None
-    return act(bn(x)) if y is None else y
+def obstacle(norm: Any, act: Any) -> str | None:
+    return norm_obstacle(norm) or activation_obstacle(act)
 
 
-def fused_norm_act(bn: _BatchNorm, act: Any, x: Tensor) -> Tensor:
-    """`act` after the normalisation of `bn`, whatever its own `forward` adds to that."""
-    y: Tensor | None = _try_fused(bn, act, x) if activation_obstacle(act) is None else None
-    return act(_BatchNorm.forward(bn, x)) if y is None else y
+def norm_act(norm: Any, act: Any, x: Tensor, *args: Any, residual: Any = None) -> Tensor:
+    """`act(norm(x) + residual, *args)` for any two callables, fused as far as that is possible."""
+    u = None
+    if norm_obstacle(norm) is None:
+        whole = activation_obstacle(act) is None
+        y = try_fused(norm, act, x, args, residual) if whole else None
+        if y is not None:
+            return y
+        _check_addition(x, residual)
+        if residual is not None or not whole:
+            u = try_fused(norm, _IDENTITY, x)
+    u = norm(x) if u is None else u
+    return act(u if residual is None else _add_if_given(u, residual), *args)
 
 
-def _try_fused(bn: _BatchNorm, act: Any, x: Tensor) -> Tensor | None:
-    if isinstance(x, torch.fx.Proxy) or torch.jit.is_tracing():
+def try_fused(
+    norm: Any,
+    act: Any,
+    x: Tensor,
+    args: tuple[Any, ...] = (),
+    residual: Any = None,
+    kind: type | None = None,
+) -> Tensor | None:
+    """`act(norm(x) + residual, *args)`, or None, with nothing changed, if the modules must run.
+
+    Both are free of obstacles. `kind` is the class to read `norm` as, if not its own.
+    """
+    if not isinstance(x, Tensor) or is_tracing():
         return None
-    check.floating("x", x)
-    bn._check_input_dim(x)
-    check.channels(x, bn.num_features)
-    call = _TORCH_ACTIVATIONS.get(type(act)) or act._call()
+    read = reader_for(kind or type(norm))
+    found = read(norm, x) if read else None
+    if found is None:
+        return None
+    stage, x = found
+    if residual is not None and not _is_like(residual, x):
+        return None
+    op, tensors = BINDERS[type(act)](act, *args)
+    if op.takes_norm(tensors):
+        return try_kernel(x, op, tensors, stage, residual)
+    op.check(x, *tensors)  # Before the norm updates its statistics.
+    u = try_kernel(x, *pointwise.bind("identity"), stage, residual)
+    return None if u is None else run(u, op, tensors)
 
-    training = bn.training
-    tracking = training and bn.track_running_stats
-    mean, var = (bn.running_mean, bn.running_var) if tracking or not training else (None, None)
-    use_batch_statistics = training or mean is None
-    if use_batch_statistics and x.numel() == x.shape[1]:
-        raise ValueError(
-            f"Expected more than 1 value per channel when training, got input size {x.shape}"
-        )
-    batches = bn.num_batches_tracked if tracking else None
-    momentum = bn.momentum
-    if momentum is None and batches is not None:
-        if torch.compiler.is_compiling() or not (batches.is_cpu or batches.is_cuda):
-            return None
-        momentum = 1.0 / (float(batches) + 1.0)
-    norm = _calls.Norm(bn.weight, bn.bias, mean, var, use_batch_statistics, momentum or 0.0, bn.eps)
-    y = try_kernel(x, call, norm)
-    if y is not None and batches is not None:
-        batches.add_(1)
-    return y
+
+def _is_like(residual: Any, x: Tensor) -> bool:
+    return (
+        isinstance(residual, Tensor)
+        and residual.dtype == x.dtype
+        and residual.shape == x.shape
+        and residual.device == x.device
+        and residual.layout == x.layout
+    )
+
+
+def _check_addition(x: Any, residual: Any) -> None:
+    """Raises now what adding the residual would raise after the norm has updated its statistics."""
+    if isinstance(x, Tensor) and residual is not None and not is_tracing():
+        if not isinstance(residual, Tensor | int | float):
+            raise TypeError(f"residual must be a tensor or a number, got {type(residual).__name__}")
+        if isinstance(residual, Tensor):
+            torch.broadcast_shapes(x.shape, residual.shape)
+            if residual.device != x.device and (residual.dim() or not residual.is_cpu):
+                raise ValueError(
+                    f"residual must be on x's device, {x.device}, got {residual.device}"
+                )
+
+
+@torch.fx.wrap
+def _add_if_given(u: Tensor, residual: Any) -> Tensor:
+    """One node to torch.fx, which cannot know whether the traced module will get a residual."""
+    return u if residual is None else u + residual

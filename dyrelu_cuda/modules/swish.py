@@ -3,19 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from .. import _calls, functional
-from .. import _checks as check
+from .. import _defaults as default
+from .. import functional
+from .._ops import checks as check
+from .._runtime.internals import attribute
 
 
 class _Pointwise(nn.Module):
-    _op: str
-
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
         self.inplace = check.flag("inplace", inplace)
-
-    def _call(self) -> _calls.Call:
-        return _calls.pointwise(self._op)
 
     def extra_repr(self) -> str:
         return "inplace=True" if self.inplace else ""
@@ -28,7 +25,7 @@ class _WithBeta(_Pointwise):
         self,
         inplace: bool = False,
         *,
-        beta: float | Tensor = 1.0,
+        beta: float | Tensor = default.BETA,
         learnable: bool = False,
         channels: int | None = None,
     ) -> None:
@@ -59,9 +56,6 @@ class _WithBeta(_Pointwise):
             with torch.no_grad():
                 self.beta[:] = self._initial_beta
 
-    def _call(self) -> _calls.Call:
-        return _calls.parametric(self._op, self.beta)
-
     def extra_repr(self) -> str:
         parts = [super().extra_repr()]
         if self.learnable:
@@ -77,25 +71,19 @@ class _WithBeta(_Pointwise):
 class Swish(_WithBeta):
     """`x * sigmoid(beta * x)`; `beta` may be learnt, once or for each of `channels`."""
 
-    _op = "swish"
-
     def forward(self, x: Tensor) -> Tensor:
-        return functional.swish(x, self.beta)
+        return functional.swish(x, attribute(self, "beta"))
 
 
 class LiSHT(_WithBeta):
     """`x * tanh(beta * x)`; `beta` may be learnt, once or for each of `channels`."""
 
-    _op = "lisht"
-
     def forward(self, x: Tensor) -> Tensor:
-        return functional.lisht(x, self.beta)
+        return functional.lisht(x, attribute(self, "beta"))
 
 
 class HardSwish(_Pointwise):
     """`x * relu6(x + 3) / 6`."""
-
-    _op = "hardswish"
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.hardswish(x)
@@ -104,16 +92,12 @@ class HardSwish(_Pointwise):
 class HardSigmoid(_Pointwise):
     """`relu6(x + 3) / 6`."""
 
-    _op = "hardsigmoid"
-
     def forward(self, x: Tensor) -> Tensor:
         return functional.hardsigmoid(x)
 
 
 class Mish(_Pointwise):
     """`x * tanh(softplus(x))`."""
-
-    _op = "mish"
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.mish(x)

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..modules.hooks import has_hooks
-from ..modules.norm_act import activation_obstacle, fused_norm_act, norm_act, obstacle
+from .._runtime.internals import has_hooks
+from ..modules.norm_act import activation_obstacle, norm_act, obstacle, try_fused
 
 
 def fused_forward_for(cls: type[nn.Module]) -> Callable[..., Any] | None:
@@ -47,9 +47,7 @@ def _sequential_forward(self: nn.Sequential, input: Any) -> Any:
 
 def _timm_forward(stock_forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(self: nn.BatchNorm2d, x: Tensor) -> Tensor:
-        # An FX proxy is no Tensor, and only timm's own forward can be traced with one.
-        if isinstance(x, Tensor) and timm_obstacle(self) is None:
-            return fused_norm_act(self, self.act, x)
-        return stock_forward(self, x)
+        y = None if timm_obstacle(self) else try_fused(self, self.act, x, kind=nn.BatchNorm2d)
+        return stock_forward(self, x) if y is None else y
 
     return forward

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from .._runtime.internals import has_hooks
 from ..modules import BatchNormAct, HardSwish, Mish, Swish
-from ..modules.hooks import has_hooks
 from ..modules.norm_act import obstacle
 from .call_sites import chains, count_mentions
 from .forwards import is_sequential, is_timm_norm_act, timm_obstacle

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import nn
 
-from ..modules.hooks import has_hooks
+from .._runtime.internals import has_hooks
 from .call_sites import call_sites, most_sites_in_one_run
 from .methods import used_by_forward
 from .subclass import Recipe, recipe_of, split_sources, subclass, subclass_obstacle

@@ -1,7 +1,7 @@
 """Builds the shipped .cu files as C++, so that their kernels and launchers run on the CPU."""
 
-import tempfile
-from contextlib import contextmanager
+import functools
+from dataclasses import replace
 from pathlib import Path
 
 from dyrelu_cuda import loader
@@ -12,34 +12,36 @@ HERE = Path(__file__).parent
 H100_MULTIPROCESSORS = 132
 
 
-def build(csrc=CSRC, flags=("-O1",), link_flags=()):
-    with tempfile.TemporaryDirectory() as folder:
-        sources = [HERE / "module.cpp", HERE / "scheduler.cpp"]
-        for kernels in sorted(csrc.glob("cuda/*.cu")):
-            sources.append(Path(folder, f"{kernels.stem}.cpp"))
-            sources[-1].write_text(f'#include "emulator.h"\n#include "cuda/{kernels.name}"\n')
+class Emulator:
+    """The CUDA back end for CPU tensors. Like the real one, it builds each library on demand."""
+
+    def __init__(self, csrc=CSRC, flags=("-O1",), link_flags=()):
+        self.include_dirs = (csrc, HERE)
+        self.flags = (*flags, "-fno-strict-aliasing", f"-isystem{find_toolkit() / 'include'}")
+        self.link_flags = link_flags
         recipe = loader.Recipe(
             name="dyrelu_emulator",
-            sources=tuple(sources),
-            include_dirs=(csrc, HERE),
-            flags=(
-                *loader.core_recipe().flags,
-                *flags,
-                "-fno-strict-aliasing",
-                f"-isystem{find_toolkit() / 'include'}",
-            ),
+            sources=(HERE / "backend.cpp", HERE / "module.cpp", HERE / "scheduler.cpp"),
+            include_dirs=self.include_dirs,
+            flags=(*loader.core_recipe().flags, *self.flags),
             link_flags=link_flags,
         )
-        return loader.load(recipe)
+        self.path, module = loader.build(recipe), loader.load(recipe)
+        self.backend, self.configure, self.launches = (
+            module.backend,
+            module.configure,
+            module.launches,
+        )
+        self.kernels_for = functools.cache(self._kernels_for)
 
-
-@contextmanager
-def installed(emulator, reverse=False, multiprocessors=H100_MULTIPROCESSORS):
-    """Sends every op on a CPU tensor to the emulated CUDA kernels."""
-    core = loader.kernels_for("cpu")
-    emulator.configure(reverse, multiprocessors)
-    core.set_backend("cpu", emulator.backend)
-    try:
-        yield
-    finally:
-        core.set_backend("cpu", core.cpu_backend)
+    def _kernels_for(self, _device_type, dtype, functor):
+        native = loader.library_recipe("cpu", dtype, functor)
+        recipe = replace(
+            native,
+            name=native.name.replace("cpu", "emulated"),
+            sources=(HERE / "library.cpp",),
+            include_dirs=self.include_dirs,
+            flags=(*native.flags, *self.flags),
+            link_flags=(*self.link_flags, str(self.path)),
+        )
+        return loader.load_core().Kernels(self.backend, str(loader.build(recipe)))

@@ -1,7 +1,7 @@
 // What a .cu file needs in order to compile as plain C++ and run on the CPU.
 #pragma once
 
-// AddressSanitizer guards plain statics. Otherwise shared memory is the module's thread-local
+// AddressSanitizer guards plain statics. Otherwise shared memory is its library's thread-local
 // block, which the scheduler fills with NaN at each launch.
 #ifdef __SANITIZE_ADDRESS__
 #define __shared__ static
@@ -16,8 +16,11 @@
 #include <cstring>
 #include <functional>
 
-inline uint3 threadIdx, blockIdx;
-inline dim3 blockDim, gridDim;
+// The kernel libraries link to the emulator's module for these.
+#pragma GCC visibility push(default)
+
+extern uint3 threadIdx, blockIdx;
+extern dim3 blockDim, gridDim;
 
 namespace emulator {
 
@@ -25,14 +28,24 @@ struct Launch {
   dim3 grid, block;
 };
 
-inline bool reversed = false;  // the order in which blocks, warps and lanes run
-inline std::function<void(Launch)> on_launch;
+extern bool reversed;  // the order in which blocks, warps and lanes run
+extern std::function<void(Launch)> on_launch;
 
-void launch(dim3 grid, dim3 block, const std::function<void()>& kernel);
+// `anchor` lies in the thread-local block that holds the kernel's shared memory.
+void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel, void* anchor);
 void synchronise_block(int line);
 uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance, int line);
 
+#pragma GCC visibility pop
+
+static inline void launch(dim3 grid, dim3 block, const std::function<void()>& kernel) {
+  static thread_local char anchor;
+  run_grid(grid, block, kernel, &anchor);
+}
+
 }  // namespace emulator
+
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 inline void __syncthreads(int line = __builtin_LINE()) { emulator::synchronise_block(line); }
 

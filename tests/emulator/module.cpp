@@ -18,15 +18,33 @@ std::vector<Record> records;
 
 // What the hooks below need, as plain data: a call from them would be hooked in turn.
 Record* current_record;
-uintptr_t watched[3], watched_bytes;
+uintptr_t watched[5], watched_bytes;
 int64_t last_active_block[1024];
 
-dyrelu::Unsummed watching_sweep(const dyrelu::Sweep& s, dyrelu::Workspace& workspace) {
-  watched[0] = uintptr_t(s.x), watched[1] = uintptr_t(s.grad), watched[2] = uintptr_t(s.out);
-  watched_bytes = s.shape.elements() * dyrelu::element_bytes(s.dtype);
-  const dyrelu::Unsummed unsummed = dyrelu::cuda::sweep(s, workspace);
-  watched_bytes = 0;
-  return unsummed;
+// Counts the traffic to the sweep's large tensors while it lives.
+struct Watch {
+  explicit Watch(const dyrelu::Sweep& s) {
+    const void* tensors[] = {s.x, s.grad, s.out, s.residual.values, s.residual.grad};
+    std::transform(tensors, tensors + 5, watched, [](const void* t) { return uintptr_t(t); });
+    watched_bytes = s.shape.elements() * dyrelu::element_bytes(s.dtype);
+  }
+  ~Watch() { watched_bytes = 0; }
+};
+
+dyrelu::Backend watching_backend() {
+  using namespace dyrelu;
+  static const Backend plain = cuda::make_backend("cpu");
+  Backend backend = plain;
+  backend.sweep = [](const Library& library, Pass pass, const Sweep& s, Workspace& workspace) {
+    return Watch(s), plain.sweep(library, pass, s, workspace);
+  };
+  backend.pool = [](const Sweep& s, Workspace& workspace) {
+    return Watch(s), plain.pool(s, workspace);
+  };
+  backend.moments = [](const Sweep& s, Workspace& workspace) {
+    return Watch(s), plain.moments(s, workspace);
+  };
+  return backend;
 }
 
 PyObject* configure(PyObject*, PyObject* arguments) {
@@ -57,7 +75,7 @@ PyMethodDef methods[] = {
 }  // namespace
 
 #ifdef COUNT_TRAFFIC  // with -fsanitize=kernel-address, the compiler calls these on every access
-#define HOOK extern "C" __attribute__((no_sanitize("kernel-address"))) void
+#define HOOK extern "C" __attribute__((no_sanitize("kernel-address"), visibility("default"))) void
 
 HOOK __asan_loadN_noabort(uintptr_t address, size_t bytes) {
   for (const uintptr_t tensor : watched) {
@@ -86,7 +104,7 @@ SIZED_HOOKS(8);
 SIZED_HOOKS(16);
 #endif
 
-int dyrelu::cuda::multiprocessors() { return multiprocessor_count; }
+dyrelu::cuda::Stream dyrelu::cuda::current_stream() { return {nullptr, multiprocessor_count}; }
 
 PyMODINIT_FUNC PyInit_dyrelu_emulator() {
   emulator::on_launch = [](emulator::Launch launch) {
@@ -95,7 +113,7 @@ PyMODINIT_FUNC PyInit_dyrelu_emulator() {
         &records.emplace_back(Record{blocks, blocks * launch.block.x * launch.block.y});
     std::fill_n(last_active_block, 1024, -1);
   };
-  PyObject* module = dyrelu::cuda::export_backend("dyrelu_emulator", "cpu", watching_sweep);
+  PyObject* module = dyrelu::cuda::export_backend("dyrelu_emulator", watching_backend());
   if (module && PyModule_AddFunctions(module, methods) < 0) Py_CLEAR(module);
   return module;
 }

@@ -10,7 +10,14 @@
 #include "emulator.h"
 #include "fiber.h"
 
+uint3 threadIdx, blockIdx;
+dim3 blockDim, gridDim;
+
 namespace emulator {
+
+bool reversed = false;
+std::function<void(Launch)> on_launch;
+
 namespace {
 
 constexpr int kWarp = 32, kMaxThreads = 1024;
@@ -71,10 +78,9 @@ void run_warp(Thread* warp, int lanes) {
   }
 }
 
-// This module's thread-local block holds the kernels' shared memory and nothing else.
-std::pair<void*, size_t> find_shared_memory() {
-  static thread_local char anchor;
-  std::pair<void*, size_t> found{&anchor, 0};
+// A library's thread-local block holds its kernels' shared memory and nothing else.
+std::pair<void*, size_t> find_shared_memory(void* anchor) {
+  std::pair<void*, size_t> found{anchor, 0};
   dl_iterate_phdr(
       [](dl_phdr_info* module, size_t, void* data) {
         auto& [address, bytes] = *static_cast<std::pair<void*, size_t>*>(data);
@@ -116,7 +122,7 @@ uint64_t shuffle_xor(unsigned mask, uint64_t value, int distance, int line) {
   return current->received;
 }
 
-void launch(dim3 grid, dim3 block, const std::function<void()>& kernel) {
+void run_grid(dim3 grid, dim3 block, const std::function<void()>& kernel, void* anchor) {
   const int64_t count = int64_t(block.x) * block.y, blocks = int64_t(grid.x) * grid.y;
   if (count == 0 || count > kMaxThreads || blocks == 0 || grid.x > INT32_MAX || grid.y > 65535 ||
       grid.z != 1 || block.z != 1) {
@@ -125,7 +131,7 @@ void launch(dim3 grid, dim3 block, const std::function<void()>& kernel) {
   if (on_launch) on_launch({grid, block});
   gridDim = grid, blockDim = block, current_kernel = &kernel;
   for (unsigned i = 0; i < count; ++i) threads[i].index = {i % block.x, i / block.x, 0};
-  const auto [shared, shared_bytes] = find_shared_memory();
+  const auto [shared, shared_bytes] = find_shared_memory(anchor);
   std::memset(shared, 0xff, shared_bytes);
   for (int64_t i = 0; i < blocks; ++i) {
     const int64_t index = reversed ? blocks - 1 - i : i;

@@ -1,5 +1,0 @@
-#include "cpu/kernels.h"
-
-namespace dyrelu::cpu {
-template Kernel kernel_for<BFloat16>(const Sweep&);
-}  // namespace dyrelu::cpu

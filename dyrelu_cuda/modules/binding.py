@@ -1,0 +1,48 @@
+"""Each activation module that has kernels, ours and torch's, and how to read its op from it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from .._ops import max_affine, pointwise
+from .._ops.activations import ACTIVATIONS, Activation
+from .._ops.op import Op, Tensors
+from .._runtime.internals import attribute
+from . import loss_driven, swish
+from .dyrelu import DyReLUA, DyReLUB, DyReLUC
+from .max_affine import MaxAffine
+
+# Takes the module, and the arguments that its call has after x.
+Binder = Callable[..., tuple[Op, Tensors]]
+
+
+def module_of(row: Activation) -> type[nn.Module] | None:
+    """Our module for a row of the table."""
+    return (vars(swish) | vars(loss_driven))[row.module] if row.module else None
+
+
+def _pointwise_binder(name: str, attributes: tuple[str, ...]) -> Binder:
+    def bind(module: nn.Module) -> tuple[Op, Tensors]:
+        return pointwise.bind(name, *[attribute(module, each) for each in attributes])
+
+    return bind
+
+
+def _bind_max_affine(_: MaxAffine, *arguments: Any) -> tuple[Op, Tensors]:
+    return max_affine.bind(*arguments)
+
+
+BINDERS: dict[type, Binder] = {
+    **{kind: kind._bind for kind in (DyReLUA, DyReLUB, DyReLUC)},
+    MaxAffine: _bind_max_affine,
+    **{
+        kind: _pointwise_binder(row.name, attributes)
+        for row in ACTIVATIONS
+        for kind, attributes in [
+            (module_of(row), row.parameters),
+            (row.torch_module, row.torch_parameters),
+        ]
+        if kind
+    },
+}

@@ -1,0 +1,3 @@
+#include "emulator.h"
+
+#include "cuda/backend.cu"

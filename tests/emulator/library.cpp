@@ -1,0 +1,3 @@
+#include "emulator.h"
+
+#include "library/cuda.cu"
