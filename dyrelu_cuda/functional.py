@@ -94,39 +94,42 @@ def swish(x: Tensor, beta: float | Tensor = default.BETA) -> Tensor:
     """`x * sigmoid(beta * x)`. A tensor `beta` has shape `(1,)`, or `(C,)` for dimension 1."""
     if has_torch_function_variadic(x, beta):
         return handle_torch_function(swish, (x, beta), x, beta)
-    return run(x, *_pointwise.bind("swish", beta))
+    op, tensors = _pointwise.bind_one("swish", beta)
+    return run(x, op, tensors)
 
 
 def lisht(x: Tensor, beta: float | Tensor = default.BETA) -> Tensor:
     """`x * tanh(beta * x)`. A tensor `beta` has shape `(1,)`, or `(C,)` for dimension 1."""
     if has_torch_function_variadic(x, beta):
         return handle_torch_function(lisht, (x, beta), x, beta)
-    return run(x, *_pointwise.bind("lisht", beta))
+    op, tensors = _pointwise.bind_one("lisht", beta)
+    return run(x, op, tensors)
 
 
 def leaky_relu(x: Tensor, slope: float | Tensor) -> Tensor:
     """`x` where `x > 0`, else `slope * x`. A tensor `slope` has shape `(1,)` or `(C,)`."""
     if has_torch_function_variadic(x, slope):
         return handle_torch_function(leaky_relu, (x, slope), x, slope)
-    return run(x, *_pointwise.bind("leaky_relu", slope))
+    op, tensors = _pointwise.bind_one("leaky_relu", slope)
+    return run(x, op, tensors)
 
 
 def hardswish(x: Tensor) -> Tensor:
     """`x * relu6(x + 3) / 6`."""
     if has_torch_function_variadic(x):
         return handle_torch_function(hardswish, (x,), x)
-    return run(x, *_pointwise.bind("hardswish"))
+    return run(x, _pointwise.WITHOUT_CONSTANTS["hardswish"], ())
 
 
 def hardsigmoid(x: Tensor) -> Tensor:
     """`relu6(x + 3) / 6`."""
     if has_torch_function_variadic(x):
         return handle_torch_function(hardsigmoid, (x,), x)
-    return run(x, *_pointwise.bind("hardsigmoid"))
+    return run(x, _pointwise.WITHOUT_CONSTANTS["hardsigmoid"], ())
 
 
 def mish(x: Tensor) -> Tensor:
     """`x * tanh(softplus(x))`."""
     if has_torch_function_variadic(x):
         return handle_torch_function(mish, (x,), x)
-    return run(x, *_pointwise.bind("mish"))
+    return run(x, _pointwise.WITHOUT_CONSTANTS["mish"], ())

@@ -19,7 +19,7 @@ ELEMENTWISE = (dy.Swish, dy.LiSHT, dy.Mish, dy.HardSwish, dy.HardSigmoid, dy.Los
 def results(module, x, grad, x_needs_grad=True, forward=None):
     """The output, every gradient and every buffer after one step."""
     x = x.detach().requires_grad_(x_needs_grad)
-    y = (forward or module)(x)
+    y = (module if forward is None else forward)(x)
     leaves = {name: p for name, p in [("x", x), *module.named_parameters()] if p.requires_grad}
     grads = torch.autograd.grad(y, list(leaves.values()), grad) if leaves else []
     named = {f"d{name}": value for name, value in zip(leaves, grads, strict=True)}

@@ -115,13 +115,14 @@ def assert_same_results(converted, stock, x):
 def fused_calls(model, x):
     """Count the BatchNorm and activation pairs that one forward pass hands to a kernel."""
     results = []
-    try_kernel = norm_act.try_kernel
+    try_kernel = norm_act.run
 
     def recording(*arguments):
-        results.append(try_kernel(*arguments))
-        return results[-1]
+        y = try_kernel(*arguments)
+        results.extend([y] * (len(arguments) > 3))  # the calls that have a norm
+        return y
 
-    with mock.patch.object(norm_act, "try_kernel", recording):
+    with mock.patch.object(norm_act, "run", recording):
         copy.deepcopy(model)(x)
     if os.environ.get("DYRELU_REQUIRE_KERNELS") == "1":
         assert all(result is not None for result in results)

@@ -1,6 +1,8 @@
 // Moves vectors to and from memory, widening and rounding the half types on the way.
 #pragma once
 
+#include <algorithm>
+
 #include "cpu/simd.h"
 
 #if !defined(DYRELU_X86) && !defined(__aarch64__)
@@ -221,13 +223,19 @@ DYRELU_INLINE void store_group<2>(BFloat16* to, int64_t step, const Vector<float
 // The entries `stride` apart, in the first `count` lanes; the others load as 0.
 template <class W>
 DYRELU_INLINE Vector<W> gather(const W* from, int stride, int count) {
-#ifdef __AVX512F__
+  Vector<W> entries{};
+#ifdef __AVX512F__  // strides are short, so whole loads and shuffles beat the gather instruction
   if constexpr (sizeof(W) == 4) {
-    const auto indices = __builtin_convertvector(lane_numbers<W>(), Bits<W>) * stride;
-    return _mm512_mask_i32gather_ps(Vector<W>{}, (1u << count) - 1, __m512i(indices), from, 4);
+    const auto indices = __m512i(__builtin_convertvector(lane_numbers<W>(), Bits<W>) * stride);
+    const int extent = (count - 1) * stride + 1;
+    for (int at = 0; at < extent; at += kLanes<W>) {
+      const __mmask16 from_here = _mm512_cmpge_epi32_mask(indices, _mm512_set1_epi32(at));
+      const Vector<W> some = load(from + at, std::min(kLanes<W>, extent - at));
+      entries = _mm512_mask_permutexvar_ps(entries, from_here, indices, some);
+    }
+    return _mm512_maskz_mov_ps((1u << count) - 1, entries);
   }
 #endif
-  Vector<W> entries{};
   for (int lane = 0; lane < count; ++lane) entries[lane] = from[lane * stride];
   return entries;
 }

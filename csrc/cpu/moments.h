@@ -7,49 +7,73 @@
 
 namespace dyrelu::cpu {
 
-// A tile's row fits in L1, so it is read twice: for its mean, and for the moments about that.
+// A vector whose lanes add up to about the row's mean. A short row has so little rounding error to
+// multiply that the mean of its first quarter will do.
+template <class T, class W = Wide<T>>
+DYRELU_INLINE Vector<W> rough_mean(const T* row, const VectorSpan<W>& span) {
+  const int vectors = span.whole <= kShortRowVectors ? span.whole / 4 + 1 : span.whole;
+  const Vector<W> first = load(row, span.tail_count);
+  const auto deviation = [&](int v) { return load(row + v * kLanes<W>, AllLanes{}) - first; };
+  Vector<W> deviations = vectors % 2 ? Vector<W>{} : deviation(1);
+  for (int v = 2 - vectors % 2; v < vectors; v += 2) deviations += deviation(v) + deviation(v + 1);
+  return mul_add(deviations, Math<Vector<W>>::splat(1 / W(vectors)), first) *
+         (1 / W(span.tail_count));
+}
+
+// Two passes over a few rows, which fit in L1: for their means, and for the moments about those.
+// The rows share the shuffles that add up the lanes, which take most of a short row's time.
+template <int kRows, class T, class W = Wide<T>>
+DYRELU_INLINE void moments_of_rows(const T* rows, int64_t stride, int length,
+                                   const VectorSpan<W>& span, Moments<W>* records) {
+  using V = Vector<W>;
+  const int64_t ahead = std::max<int64_t>(kRows * length * sizeof(T), kPrefetchBytes);
+  V means[kRows], totals[2 * kRows];
+  W pivots[kRows], sums[2 * kRows];
+  DYRELU_UNROLL
+  for (int r = 0; r < kRows; ++r) means[r] = rough_mean(rows + r * stride, span);
+  sum_lanes<kRows>(means, pivots);
+
+  DYRELU_UNROLL
+  for (int r = 0; r < kRows; ++r) {
+    const T* at = rows + r * stride;
+    const V pivot = Math<V>::splat(pivots[r]);
+    V sum[2] = {}, squares[2] = {};  // two chains of additions
+    const auto take = [&](int chain) __attribute__((always_inline)) {
+      prefetch(at, ahead);
+      add_deviation(load(at, AllLanes{}) - pivot, sum[chain], squares[chain]);
+      at += kLanes<W>;
+    };
+    if (span.has_tail) {
+      const V deviation = load(at + span.tail_start, span.tail_count) - pivot;
+      sum[1] = span.tail_is_new > 0 ? deviation : V{};
+      squares[1] = sum[1] * sum[1];
+    }
+    for (int left = span.whole; left > 1; left -= 2) take(0), take(1);
+    if (span.whole % 2) take(0);
+    totals[2 * r] = sum[0] + sum[1], totals[2 * r + 1] = squares[0] + squares[1];
+  }
+  sum_lanes<2 * kRows>(totals, sums);
+  DYRELU_UNROLL
+  for (int r = 0; r < kRows; ++r) records[r] = {W(length), pivots[r], sums[2 * r], sums[2 * r + 1]};
+}
+
 template <class T>
 void planar_moments(const Sweep& s, const Tiling& tiling, int64_t first, int64_t last) {
   using W = Wide<T>;
-  using V = Vector<W>;
   const int64_t channels = s.shape.channels, positions = s.shape.positions;
   for (int64_t index = first; index < last; ++index) {
     const Tile tile = tiling.tile(index);
     const VectorSpan<W> span(tile.positions);
-    const W count = W(tile.positions), per_element = 1 / count;
-    const int64_t row_bytes = tile.positions * sizeof(T);
-    const T* row = static_cast<const T*>(s.x) +
-                   (tile.sample * channels + tile.channel) * positions + tile.position;
+    const T* rows = static_cast<const T*>(s.x) +
+                    (tile.sample * channels + tile.channel) * positions + tile.position;
     Moments<W>* records = s.sums.as<Moments<W>>() + tile.sums_row * channels + tile.channel;
-
-    for (int c = 0; c < tile.channels; ++c, row += positions) {
-      // Each reading prefetches half a row, so that memory is busy during the second one too.
-      int64_t ahead = std::max(row_bytes, kPrefetchBytes);
-      const auto sum_about = [&](V pivot, V* totals) __attribute__((always_inline)) {
-        V others[2] = {};  // a second chain of additions
-        if (span.has_tail) {
-          const V deviation = load(row + span.tail_start, span.tail_count) - pivot;
-          add_deviation(span.tail_is_new > 0 ? deviation : V{}, others[0], others[1]);
-        }
-        const T* at = row;
-        for (int left = span.whole; left > 1; left -= 2, at += 2 * kLanes<W>) {
-          prefetch(row, ahead);
-          ahead += sizeof(Stored<T>);
-          add_deviation(load(at, AllLanes{}) - pivot, totals[0], totals[1]);
-          add_deviation(load(at + kLanes<W>, AllLanes{}) - pivot, others[0], others[1]);
-        }
-        if (span.whole % 2) add_deviation(load(at, AllLanes{}) - pivot, totals[0], totals[1]);
-        totals[0] += others[0], totals[1] += others[1];
-      };
-      V rough[2] = {}, exact[2] = {};
-      W sums[2];
-      const W start = load(row, span.tail_count)[0];
-      sum_about(Math<V>::splat(start), rough);
-      sum_lanes<1>(rough, sums);
-      const W pivot = start + sums[0] * per_element;
-      sum_about(Math<V>::splat(pivot), exact);
-      sum_lanes<2>(exact, sums);
-      records[c] = {count, pivot, sums[0], sums[1]};
+    int c = 0;
+    for (; c + kRowsPerShuffle <= tile.channels; c += kRowsPerShuffle) {
+      moments_of_rows<kRowsPerShuffle>(rows + c * positions, positions, tile.positions, span,
+                                       records + c);
+    }
+    for (; c < tile.channels; ++c) {
+      moments_of_rows<1>(rows + c * positions, positions, tile.positions, span, records + c);
     }
   }
 }

@@ -8,11 +8,11 @@
 namespace dyrelu::cpu {
 
 template <class P, class T>
-void sweep_planar(const Sweep& sweep, const Tiling& tiling, int64_t first, int64_t last) {
+void sweep_planar(const Sweep& s, const Tiling& tiling, int64_t first, int64_t last) {
   using W = Wide<T>;
   using V = Vector<W>;
   constexpr int kParameters = at_least_one(P::kParameters), kSums = at_least_one(P::kSums);
-  const Sweep s = sweep;  // a copy that no store can alias
+  // `s` is no local copy, or GCC would hoist its constants into registers and spill the sums.
   const Streams<P, T> streams(s, tiling);
   const int64_t channels = s.shape.channels, positions = s.shape.positions;
 

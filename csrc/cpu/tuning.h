@@ -38,6 +38,11 @@ constexpr int64_t kMinSummedRows = 64, kMaxSummedRows = 256;
 constexpr int64_t kStripBytes = 4096;
 constexpr int kMinStripPositions = 2, kMaxStripPositions = 32;
 
+// The planar rows whose moments are taken together.
+constexpr int kRowsPerShuffle = 4;
+// A planar row of up to this many vectors takes its pivot from its first quarter.
+constexpr int kShortRowVectors = 32;
+
 // The channels-last positions whose moments are taken about one pivot. An outlier as the first
 // pivot multiplies the rounding error by up to this much.
 constexpr int kPositionsPerPivot = 8;

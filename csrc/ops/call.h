@@ -18,9 +18,9 @@ struct ForwardCall {
 // tables. Either may be undefined.
 using ForwardResult = std::tuple<Tensor, Tensor, Tensor>;
 
-// The order of the inputs, for their gradients. The op's own tensors come last.
-enum Input { kX, kResidualInput, kNormWeight, kNormBias, kFirstOwnInput };
-using Needed = std::bitset<kFirstOwnInput + kMaxParameters>;
+// Gradients go, in order, to x, the op's own tensors and, if there is a norm, these.
+enum StageInput { kNormWeight, kNormBias, kResidualInput, kStageInputs };
+using Needed = std::bitset<1 + kMaxParameters + kStageInputs>;
 using Gradients = std::vector<Tensor>;
 
 struct BackwardCall {
@@ -33,7 +33,7 @@ struct BackwardCall {
   const OptionalTensor &statistics, &saved;
   Needed needed;
 
-  bool needs(int own_input) const { return needed[kFirstOwnInput + own_input]; }
+  bool needs(int own_input) const { return needed[1 + own_input]; }
 };
 
 }  // namespace dyrelu::ops

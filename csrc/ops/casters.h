@@ -10,6 +10,9 @@
 
 namespace pybind11::detail {
 
+template <class T, unsigned N>
+struct type_caster<c10::SmallVector<T, N>> : list_caster<c10::SmallVector<T, N>, T> {};
+
 template <class T>
 bool load_field(handle source, PyObject* name, T& field) {
   const auto attribute = reinterpret_steal<object>(PyObject_GetAttr(source.ptr(), name));

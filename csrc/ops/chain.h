@@ -111,15 +111,17 @@ class BackwardChain : public Chain {
   // The op has `own_inputs` tensors. With `own_sums` it wants `sums`, whatever else is needed.
   BackwardChain(const BackwardCall& call, Indexing own, int own_inputs, bool own_sums)
       : Chain(call.kernels, call.x, own, call.norm ? &*call.norm : nullptr, call.residual),
-        grads(kFirstOwnInput + own_inputs),
+        grads_(1 + own_inputs + (call.norm ? kStageInputs : 0)),
+        first_stage_input_(1 + own_inputs),
         needed_(call.needed),
         grad_(laid_out_like(context.x, "the gradient", call.grad)) {
+    TORCH_CHECK_VALUE(own_inputs <= kMaxParameters, "too many tensors: ", own_inputs);
     sweep.grad = grad_.const_data_ptr();
-    const bool trains_norm = call.norm && (needed_[kNormWeight] || needed_[kNormBias]);
+    const bool trains_norm = call.norm && (needs(kNormWeight) || needs(kNormBias));
     if (call.norm) {
       norm_.emplace(context, *call.norm, call.statistics, trains_norm, scratch);
       // Statistics of x add to its gradient, and lines after a norm always take a second pass.
-      two_passes_ = (call.norm->from_input && needed_[kX]) || context.library.pieces > 0;
+      two_passes_ = (call.norm->from_input && needs_x()) || context.library.pieces > 0;
     }
     sums_per_channel = context.library.learnable + (call.norm ? 2 : 0);
     if (own_sums || trains_norm || two_passes_) {
@@ -128,7 +130,6 @@ class BackwardChain : public Chain {
   }
 
   Arena scratch{16};  // in whole cache lines; the op allocates it, with any tables of its own
-  Gradients grads;
   int64_t sums_per_channel;
   Table sums;  // the Backward pass's
 
@@ -136,12 +137,11 @@ class BackwardChain : public Chain {
     const bool two_passes = two_passes_ || source;
     // Such an activation's second pass starts from the residual's gradient, which the first writes.
     const bool relays = two_passes && residual_.defined() && context.library.gradient_from_output;
-    if (needed_[kX]) grads[kX] = empty_as(context.x);
-    if (residual_.defined() && (needed_[kResidualInput] || relays)) {
-      grads[kResidualInput] = empty_as(context.x);
+    if (needs_x()) grads_[0] = empty_as(context.x);
+    if (residual_.defined() && (needs(kResidualInput) || relays)) {
+      sweep.residual.grad = (stage_grad(kResidualInput) = empty_as(context.x)).mutable_data_ptr();
     }
-    sweep.out = output_array(grads[kX]).data;
-    sweep.residual.grad = output_array(grads[kResidualInput]).data;
+    sweep.out = output_array(grads_[0]).data;
     sweep.sums = sums.array();
     if (norm_) sweep.norm = norm_->stage();
 
@@ -158,7 +158,7 @@ class BackwardChain : public Chain {
       if (norm_ && sums) {
         norm_->run(range.count, norm_sums(range, source),
                    two_passes ? first.norm.correction : Planes{});
-        if (needed_[kX]) norm_->share_correction();
+        if (needs_x()) norm_->share_correction();
       }
       if (!two_passes) return;
       if (relays) second.grad = std::exchange(second.residual.grad, nullptr);
@@ -173,21 +173,25 @@ class BackwardChain : public Chain {
 
     if (!norm_) return;
     if (sums) norm_->finish(norm_sums({0, context.shape.samples}, source));
-    grads[kNormWeight] = norm_->weight_grad;
-    grads[kNormBias] = norm_->bias_grad;
+    stage_grad(kNormWeight) = norm_->weight_grad;
+    stage_grad(kNormBias) = norm_->bias_grad;
   }
 
-  Tensor& own_grad(int own_input) { return grads[kFirstOwnInput + own_input]; }
+  Tensor& own_grad(int own_input) { return grads_[1 + own_input]; }
 
   // Drops those that were made along the way without being asked for.
   Gradients finish() {
-    for (size_t i = 0; i < grads.size(); ++i) {
-      if (!needed_[i]) grads[i].reset();
+    for (size_t i = 0; i < grads_.size(); ++i) {
+      if (!needed_[i]) grads_[i].reset();
     }
-    return std::move(grads);
+    return std::move(grads_);
   }
 
  private:
+  bool needs_x() const { return needed_[0]; }
+  bool needs(StageInput input) const { return needed_[first_stage_input_ + input]; }
+  Tensor& stage_grad(StageInput input) { return grads_[first_stage_input_ + input]; }
+
   NormSums norm_sums(SampleRange range, const ParameterSource* source) const {
     return {sums.slice(range).array(), sums_per_channel,
             sweep.pooling.mean_grad.advanced(range.first * context.shape.channels, context.dtype),
@@ -195,6 +199,8 @@ class BackwardChain : public Chain {
             sweep.norm.statistics.from_sample(range.first, context.dtype)};
   }
 
+  Gradients grads_;
+  const int first_stage_input_;
   const Needed needed_;
   const Tensor grad_;
   std::optional<NormBackward> norm_;

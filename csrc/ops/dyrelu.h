@@ -7,7 +7,7 @@ namespace dyrelu::ops {
 
 struct DyReLUOptions {
   std::string gate;
-  std::vector<double> init_slopes, init_intercepts;
+  c10::SmallVector<double, 8> init_slopes, init_intercepts;
   double lambda_a, lambda_b, temperature, divisor;
 
   DynamicSettings settings() const {

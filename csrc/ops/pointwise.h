@@ -5,11 +5,11 @@
 
 namespace dyrelu::ops {
 
-using Tensors = std::vector<Tensor>;
+using Tensors = c10::SmallVector<Tensor, 2>;
 
 struct PointwiseOptions {
   // One for each of the functor's parameters. The tensors fill the empty ones, in order.
-  std::vector<std::optional<double>> constants;
+  c10::SmallVector<std::optional<double>, 2> constants;
 };
 
 class PointwiseParameters {
@@ -58,7 +58,8 @@ inline ForwardResult pointwise_forward(const ForwardCall& call, const PointwiseO
 
 inline Gradients pointwise_backward(const BackwardCall& call, const PointwiseOptions& options,
                                     const Tensors& tensors) {
-  const bool trains = (call.needed >> kFirstOwnInput).any();
+  bool trains = false;
+  for (int i = 0; i < std::min<int>(tensors.size(), kMaxParameters); ++i) trains |= call.needs(i);
   BackwardChain chain(call, PointwiseParameters::indexing(tensors), int(tensors.size()), trains);
   const Context& context = chain.context;
   const PointwiseParameters parameters(chain, options, tensors);

@@ -1,11 +1,12 @@
 """Argument checks, with messages that name what was given and what is needed."""
 
-import math
+from math import inf
 from numbers import Integral, Real
 
 import torch
 from torch import Tensor
 
+_LOWEST = -inf
 DTYPES = frozenset((torch.float32, torch.float16, torch.bfloat16, torch.float64))
 
 
@@ -55,11 +56,13 @@ def choice(name: str, value: str, first: str, second: str) -> str:
 
 def number(name: str, value: float) -> float:
     """`value` as a finite float."""
-    if type(value) is not float and (isinstance(value, bool) or not isinstance(value, Real)):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    if not -math.inf < value < math.inf:
+    if type(value) is not float:
+        if isinstance(value, bool) or not isinstance(value, Real):
+            raise TypeError(f"{name} must be a number, got {type(value).__name__}")
+        value = float(value)
+    if not _LOWEST < value < inf:
         raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+    return value
 
 
 def positive(name: str, value: float) -> float:

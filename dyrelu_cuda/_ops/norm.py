@@ -78,10 +78,9 @@ class Norm:
                 f"Expected more than 1 value per channel when training, got input size {x.shape}"
             )
 
-    @torch.no_grad()
     def synchronise(self, x: Tensor, ranks: Ranks) -> Tensor:
         """The kernels' statistics and their update of the buffers, in plain PyTorch."""
-        mean, mean_error, variance, count = gather_statistics(x, ranks)
+        mean, mean_error, variance, count = gather_statistics(x.detach(), ranks)
         unbiased = variance * count / (count - 1)
         for running, batch in ((self.running_mean, mean), (self.running_var, unbiased)):
             if running is not None:

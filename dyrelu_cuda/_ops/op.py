@@ -51,7 +51,7 @@ class Op(ABC):
 
     @abstractmethod
     def backward(self, kernels: Any, call: BackwardCall, tensors: Tensors) -> list[Tensor | None]:
-        """The gradients of x, the residual, the norm's weight and bias, and `tensors`."""
+        """The gradients of x, `tensors` and, with a norm, its weight and bias and the residual."""
 
     def saved_size(self, x: Tensor, has_norm: bool, *tensors: Any) -> int | None:
         """How many numbers its saved tables hold, if it has any."""

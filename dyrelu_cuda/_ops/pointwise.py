@@ -48,29 +48,30 @@ class Pointwise(Op):
 
 
 # The usual calls need no new op.
-_WITHOUT_CONSTANTS = {
+WITHOUT_CONSTANTS = {
     row.name: Pointwise(row.name, (None,) * len(row.parameters)) for row in ACTIVATIONS
 }
 
 
-def bind(name: str, *values: float | Tensor) -> tuple[Pointwise, Tensors]:
+def bind(name: str, *values: Any) -> tuple[Pointwise, Tensors]:
     """The op and its tensors, for these values of the named activation's parameters."""
-    for value in values:
-        if type(value) is float or not isinstance(value, Tensor):
-            return _bind_with_constants(name, values)
-    return _WITHOUT_CONSTANTS[name], values
+    if not values:
+        return WITHOUT_CONSTANTS[name], ()
+    if len(values) == 1:
+        return bind_one(name, values[0])
+    constants = tuple(
+        None if isinstance(value, Tensor) else check.number(parameter, value)
+        for parameter, value in zip(BY_NAME[name].parameters, values, strict=True)
+    )
+    return Pointwise(name, constants), tuple(v for v in values if isinstance(v, Tensor))
 
 
-def _bind_with_constants(name: str, values: tuple[Any, ...]) -> tuple[Pointwise, Tensors]:
+def bind_one(name: str, value: float | Tensor) -> tuple[Pointwise, Tensors]:
+    """The same for one parameter, in less time."""
+    if type(value) is not float and isinstance(value, Tensor):
+        return WITHOUT_CONSTANTS[name], (value,)
     row = BY_NAME[name]
-    if row.at_one and type(values[0]) is not bool and values[0] == 1:
-        return _WITHOUT_CONSTANTS[row.at_one], ()
-    constants: tuple[float | None, ...] = ()
-    tensors: Tensors = ()
-    for index, value in enumerate(values):
-        if type(value) is not float and isinstance(value, Tensor):
-            constants += (None,)
-            tensors += (value,)
-        else:
-            constants += (check.number(row.parameters[index], value),)
-    return Pointwise(name, constants), tensors
+    value = check.number(row.parameters[0], value)
+    if value == 1 and row.at_one:
+        return WITHOUT_CONSTANTS[row.at_one], ()
+    return Pointwise(name, (value,)), ()

@@ -33,7 +33,6 @@ def ranks_of(group: Any) -> Ranks | None:
     return Ranks(group, dist.get_rank(group), size) if size > 1 else None
 
 
-@torch.no_grad()
 def gather_statistics(x: Tensor, ranks: Ranks) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Of all ranks' x: the mean, what rounding took from it, the variance and the count."""
     table = x.new_zeros(ranks.size, x.shape[1], 4)

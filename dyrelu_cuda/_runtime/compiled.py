@@ -39,7 +39,7 @@ def try_kernel(
     if not _has_kernels(x.device.type, x.dtype, op.functor):
         return None
 
-    inputs = [x, residual, *((norm.weight, norm.bias) if norm else (None, None)), *tensors]
+    inputs = [x, *tensors, *((norm.weight, norm.bias, residual) if norm else ())]
     given = tuple(tensor is not None for tensor in inputs)
     settings, running = None, []
     if norm:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
+from torch.nn import Module
 from torch.nn.modules import module as torch_module
 
 # Ordinary memory, unlike a subclass with semantics of its own.
@@ -21,7 +22,12 @@ def is_transformed() -> bool:
 
 def is_observed() -> bool:
     """Whether anything that cannot see inside a kernel is following the operations."""
-    return is_transformed() or _len_torch_dispatch_stack() > 0 or _is_tracing()
+    return (
+        _are_functorch_transforms_active()  # As is_transformed(), without the time of a call.
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack() > 0
+        or _is_tracing()
+    )
 
 
 def is_plain_gradient(grad: Tensor) -> bool:
@@ -72,13 +78,16 @@ def children(module: nn.Module) -> dict[str, Any]:
 
 def attribute(module: nn.Module, name: str) -> Any:
     """`getattr`, without the failed look-up that precedes each parameter and buffer."""
-    # A tracer patches nn.Module.__getattr__ to see these reads, and anything may shadow a name.
-    if torch_module.Module.__getattr__ is _MODULE_GETATTR and name not in module.__dict__:
-        if name in module._parameters:
-            return module._parameters[name]
-        if name in module._buffers:
-            return module._buffers[name]
+    state = module.__dict__
+    if name in state:
+        return state[name]
+    # A tracer patches nn.Module.__getattr__ to see these reads.
+    if Module.__getattr__ is _MODULE_GETATTR:
+        if name in state["_parameters"]:
+            return state["_parameters"][name]
+        if name in state["_buffers"]:
+            return state["_buffers"][name]
     return getattr(module, name)
 
 
-_MODULE_GETATTR = nn.Module.__getattr__
+_MODULE_GETATTR = Module.__getattr__

@@ -7,6 +7,7 @@ arguments of `_Call`.
 import ast
 import functools
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class _Call:
         family: str,
         arguments: tuple[Any, ...],
         norm: tuple[int, bool, float, float] | None,  # groups, from_input, eps, momentum
-        given: tuple[bool, ...],  # of x, the residual, the norm's weight and bias, the op's tensors
+        given: tuple[bool, ...],  # of x, the op's tensors and a norm's weight, bias and residual
     ) -> None:
         self.op: Op = _FAMILIES[family](*arguments)
         self.norm = NormOptions(*norm[:3], ranks=None) if norm else None
@@ -42,6 +43,20 @@ class _Call:
         """One value for each input, from one for each input that was given."""
         remaining = iter(values)
         return [next(remaining) if given else gap for given in self.given]
+
+    def split(self, inputs: list[Tensor]) -> tuple[Tensor, tuple[Any, ...], Any, Any, Any]:
+        """x, the op's tensors, the norm's weight and bias, and the residual."""
+        x, *tensors, weight, bias, residual = self.with_gaps(inputs) + (
+            [] if self.norm else [None] * 3
+        )
+        return x, tuple(tensors), weight, bias, residual
+
+    def has_residual(self) -> bool:
+        return self.norm is not None and self.given[-1]
+
+    def is_like_x(self, index: int) -> bool:
+        """Whether this one of the given inputs is x or the residual."""
+        return index == 0 or (self.has_residual() and index == sum(self.given) - 1)
 
     def kernels(self, x: Tensor) -> Any:
         kernels = kernels_for(x.device.type, x.dtype, self.op.functor)
@@ -62,19 +77,19 @@ def _parse(call: str) -> _Call:
 def forward(call: str, inputs: list[Tensor], running: list[Tensor]) -> list[Tensor]:
     """The output, what backward needs, and the new running statistics if the norm updates them."""
     parsed = _parse(call)
-    x, residual, weight, bias, *tensors = parsed.with_gaps(inputs)
+    x, tensors, weight, bias, residual = parsed.split(inputs)
     updated = [buffer.clone() for buffer in parsed.updates(running)]
     mean, variance = updated or running or (None, None)
     options = parsed.norm
     norm = Norm(options, weight, bias, mean, variance, None, parsed.momentum) if options else None
-    y, *kept = parsed.op.forward(parsed.kernels(x), x, norm, residual, tuple(tensors))
+    y, *kept = parsed.op.forward(parsed.kernels(x), x, norm, residual, tensors)
     return [_laid_out_like(x, y), *(t for t in kept if t is not None), *updated]
 
 
 @forward.register_fake
 def _declare_forward(call: str, inputs: list[Tensor], running: list[Tensor]) -> list[Tensor]:
     parsed = _parse(call)
-    x, _, _, _, *tensors = parsed.with_gaps(inputs)
+    x, tensors, *_ = parsed.split(inputs)
     shapes: list[Any] = [parsed.norm.statistics_shape(x)] if parsed.norm else []
     saved_size = parsed.op.saved_size(x, parsed.norm is not None, *tensors)
     shapes += [] if saved_size is None else [(saved_size,)]
@@ -89,15 +104,19 @@ def backward(
 ) -> list[Tensor]:
     """The gradient of each of the inputs that needs one."""
     parsed = _parse(call)
-    x, residual, _, _, *tensors = every_input = parsed.with_gaps(inputs)
+    x, tensors, _, _, residual = parsed.split(inputs)
     statistics, saved, *_ = (*kept, None) if parsed.norm else (None, *kept, None)
     needs = tuple(parsed.with_gaps(needed, False))
     common = grad, x, parsed.norm, residual, statistics, saved, needs
-    grads = parsed.op.backward(parsed.kernels(x), common, tuple(tensors))
+    grads = parsed.op.backward(parsed.kernels(x), common, tensors)
     # Copies of the small ones, which may share memory or be wider than their input.
     return [
-        _laid_out_like(x, gradient) if index < 2 else of.new_empty(of.shape).copy_(gradient)
-        for index, (gradient, of) in enumerate(zip(grads, every_input, strict=True))
+        _laid_out_like(x, gradient)
+        if parsed.is_like_x(index)
+        else of.new_empty(of.shape).copy_(gradient)
+        for index, (gradient, of) in enumerate(
+            zip(compress(grads, parsed.given), inputs, strict=True)
+        )
         if gradient is not None
     ]
 
@@ -106,9 +125,8 @@ def backward(
 def _declare_backward(
     call: str, grad: Tensor, inputs: list[Tensor], kept: list[Tensor], needed: list[bool]
 ) -> list[Tensor]:
-    like_x = sum(_parse(call).given[:2])
     return [
-        torch.empty_like(inputs[0]) if index < like_x else of.new_empty(of.shape)
+        torch.empty_like(inputs[0]) if _parse(call).is_like_x(index) else of.new_empty(of.shape)
         for index, (need, of) in enumerate(zip(needed, inputs, strict=True))
         if need
     ]
@@ -117,8 +135,8 @@ def _declare_backward(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.call, (x, *others), running = inputs
     parsed = _parse(ctx.call)
-    if parsed.given[1] and parsed.kernels(x).gradient_from_output:
-        others[0] = output[0]
+    if parsed.has_residual() and parsed.kernels(x).gradient_from_output:
+        others[-1] = output[0]
     kept = output[1 : len(output) - len(parsed.updates(running))]
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)

@@ -1,5 +1,7 @@
 """Chooses, for every op, between the kernels, a registered op and the reference."""
 
+from typing import Any
+
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.jit import is_tracing
@@ -12,18 +14,14 @@ from .autograd import apply_fused, synchronised_reference
 from .internals import PLAIN_TYPES, is_observed
 
 
-def run(x: Tensor, op: Op, tensors: Tensors) -> Tensor:
-    y = try_kernel(x, op, tensors)
-    return op.reference(x, *tensors) if y is None else y
-
-
-def try_kernel(
+def run(
     x: Tensor, op: Op, tensors: Tensors, norm: Norm | None = None, residual: Tensor | None = None
-) -> Tensor | None:
-    """`op(norm(x) + residual)`, or None, with nothing changed, where standard operators must run.
+) -> Any:
+    """`op(norm(x) + residual)`, where a residual has x's shape and dtype.
 
-    A residual has x's shape and dtype. A norm that has ranks always gives a result: other ranks
-    may be on the kernels, whose collectives are not those of torch's module.
+    With a norm it gives None, and changes nothing, where the plain modules are to run instead. A
+    norm that has ranks always gives a result: other ranks may be on the kernels, whose collectives
+    are not those of torch's module.
     """
     if is_compiling():
         from . import compiled  # Not at the top: it imports Dynamo, which takes a second.
@@ -31,14 +29,15 @@ def try_kernel(
         _check(x, op, tensors, norm)
         if norm and norm.options.ranks:  # A graph has to see the collectives, to order its own.
             return synchronised_reference(x, op, tensors, norm, residual)[0]
-        return compiled.try_kernel(x, op, tensors, norm, residual)
+        y = compiled.try_kernel(x, op, tensors, norm, residual)
+        return op.reference(x, *tensors) if y is None and norm is None else y
 
     plain = type(x) in PLAIN_TYPES and not is_observed()
     needs_grad = plain and x.requires_grad
-    weight, bias = (norm.weight, norm.bias) if norm else (None, None)
-    for tensor in (residual, weight, bias, *tensors) if norm else tensors:
+    inputs: Tensors = tensors if norm is None else (*tensors, norm.weight, norm.bias, residual)
+    for tensor in inputs:
         if type(tensor) in PLAIN_TYPES:
-            needs_grad = needs_grad or tensor.requires_grad  # type: ignore[union-attr]
+            needs_grad = needs_grad or tensor.requires_grad
         elif tensor is not None:
             plain = False
     kernels = None
@@ -49,15 +48,17 @@ def try_kernel(
             kernels = kernels_for("cuda" if x.is_cuda else x.device.type, dtype, op.functor)
     if kernels is None:
         _check(x, op, tensors, norm)
-        if not (norm and norm.options.ranks):
+        if norm is None:
+            return op.reference(x, *tensors)
+        if not norm.options.ranks:
             return None
         if not plain:
             return synchronised_reference(x, op, tensors, norm, residual)[0]
-        return apply_fused(None, op, norm, x, residual, weight, bias, *tensors)
+        return apply_fused((None, op, norm), x, *inputs)
 
     try:
         if needs_grad and is_grad_enabled():
-            return apply_fused(kernels, op, norm, x, residual, weight, bias, *tensors)
+            return apply_fused((kernels, op, norm), x, *inputs)
         return op.forward(kernels, x, norm, residual, tensors)[0]
     except (TypeError, ValueError) as error:
         refusal = error

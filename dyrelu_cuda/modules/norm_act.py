@@ -9,7 +9,7 @@ from torch.jit import is_tracing
 
 from .._ops import pointwise
 from .._runtime.internals import children, has_global_hooks, has_hooks
-from .._runtime.router import run, try_kernel
+from .._runtime.router import run
 from .binding import BINDERS
 from .dyrelu import _DyReLU
 from .max_affine import MaxAffine
@@ -138,9 +138,9 @@ def try_fused(
         return None
     op, tensors = BINDERS[type(act)](act, *args)
     if op.takes_norm(tensors):
-        return try_kernel(x, op, tensors, stage, residual)
+        return run(x, op, tensors, stage, residual)
     op.check(x, *tensors)  # Before the norm updates its statistics.
-    u = try_kernel(x, *pointwise.bind("identity"), stage, residual)
+    u = run(x, *pointwise.bind("identity"), stage, residual)
     return None if u is None else run(u, op, tensors)
 
 

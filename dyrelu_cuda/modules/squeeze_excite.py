@@ -8,7 +8,7 @@ from torch.jit import is_tracing
 
 from .._ops.squeeze_excite import SqueezeExcite
 from .._runtime.internals import attribute, children, has_global_hooks, has_hooks
-from .._runtime.router import try_kernel
+from .._runtime.router import run
 
 
 class _Names(NamedTuple):
@@ -81,7 +81,7 @@ def try_fused(module: Any, x: Tensor) -> Tensor | None:
     if weights[0].dtype != x.dtype and not _autocast_keeps(x):
         return None
     activation = _ACTIVATIONS[_name_of(type(parts[names.activation]))]
-    return try_kernel(x, _OPS[activation, _GATES[_name_of(type(parts[names.gate]))]], weights)
+    return run(x, _OPS[activation, _GATES[_name_of(type(parts[names.gate]))]], weights)
 
 
 def _autocast_keeps(x: Tensor) -> bool:
