@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from dyrelu_cuda._ops.activations import ACTIVATIONS
+
 Shape = tuple[int, ...]
 
 DTYPES = ("float32", "bfloat16", "float16")
@@ -14,13 +16,17 @@ LAYOUTS = ("contiguous", "channels_last")
 
 DYRELU = ("dyrelu_b", "dyrelu_a", "dyrelu_c")
 SWISH = ("swish", "swish_beta", "hardswish", "mish")
-MINOR = ("lisht", "hardsigmoid", "loss_relu")
+# The package's activations that have a module of ours, by their name here.
+TABLE = {{"leaky_relu": "loss_relu"}.get(a.name, a.name): a for a in ACTIVATIONS if a.module}
+MINOR = tuple(name for name in TABLE if name not in SWISH)
 NORM = ("bn_swish", "bn_dyrelu_b")
-LAYERS = (*DYRELU, *NORM, *SWISH, *MINOR, "max_affine")
+RESIDUAL = ("bn_add_relu", "frozen_bn_add_relu")
+CHAINS = ("gn_swish", *RESIDUAL, "bn_max_affine", "squeeze_excite")
+LAYERS = (*DYRELU, *NORM, *CHAINS, *SWISH, *MINOR, "max_affine")
 MODELS = ("mobilenet_v2", "efficientnet_b0")
 STACKED = (*NORM, "bn_relu")
 OPS = (*LAYERS, "bn_relu", *MODELS)
-PIECEWISE = (*DYRELU, "bn_dyrelu_b", "max_affine", "mobilenet_v2")
+PIECEWISE = (*DYRELU, "bn_dyrelu_b", "max_affine", "bn_max_affine", "mobilenet_v2")
 
 TYPICAL = (32, 192, 28, 28)
 MOBILENET = (TYPICAL, (32, 960, 7, 7), (32, 32, 112, 112), (32, 576, 14, 14))
@@ -87,6 +93,12 @@ FLOAT32, CONTIGUOUS, CHANNELS_LAST = DTYPES[:1], LAYOUTS[:1], LAYOUTS[1:]
 SUITES = {
     "dyrelu": Suite("DY-ReLU-A, B and C on MobileNetV2's shapes", [Grid(DYRELU, MOBILENET)]),
     "norm": Suite("BatchNormAct on the same shapes", [Grid(NORM, MOBILENET)]),
+    "chains": Suite(
+        "GroupNorm + Swish, BatchNorm + residual + ReLU, BatchNorm + `MaxAffine`, and "
+        "squeeze-and-excitation",
+        [Grid(CHAINS, [TYPICAL, MOBILENET[3]])],
+        modes=["training"],
+    ),
     "swish": Suite(
         "Swish, Swish-β per channel, h-Swish and Mish; layout matters to Swish-β alone",
         [
@@ -140,7 +152,7 @@ SUITES = {
 }
 DEFAULT_SUITES = [name for name in SUITES if name != "large"]
 HOST_SUITES = ("overhead", "host")  # Timed by the host's clock on every device.
-RANDOM_SUITES = ["dyrelu", "norm", "swish", "inference", "others"]
+RANDOM_SUITES = ["dyrelu", "norm", "swish", "inference", "others", "chains"]
 
 
 def grid_cells(suites: Sequence[str], ops: Sequence[str] | None, **axes: Any) -> list[Cell]:

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 import dyrelu_cuda
 from benchmarks import peers
-from benchmarks.cells import DYRELU, NORM, Cell
+from benchmarks.cells import CHAINS, DYRELU, NORM, TABLE, Cell
+from benchmarks.chains import batch_norm, build_chain
 from benchmarks.pinned import Pinned, WithKernels, WithReference
+from dyrelu_cuda.modules.binding import module_of
 
 Contender = Callable[[Tensor], Tensor]
 
@@ -33,16 +35,30 @@ COMPILED = ("compiled", "kernel", "reference", "relu_compiled")
 
 STACK_DEPTH = 20
 
-# Op: (ours, plain), each made from the channel count.
-POINTWISE: dict[str, tuple[Callable[[int], nn.Module], Callable[[int], nn.Module]]] = {
-    "swish": (lambda _: dyrelu_cuda.Swish(), lambda _: nn.SiLU()),
-    "swish_beta": (lambda c: dyrelu_cuda.Swish(learnable=True, channels=c), peers.SwishBeta),
-    "hardswish": (lambda _: dyrelu_cuda.HardSwish(), lambda _: nn.Hardswish()),
-    "hardsigmoid": (lambda _: dyrelu_cuda.HardSigmoid(), lambda _: nn.Hardsigmoid()),
-    "lisht": (lambda _: dyrelu_cuda.LiSHT(), lambda _: peers.LiSHT()),
-    "mish": (lambda _: dyrelu_cuda.Mish(), lambda _: nn.Mish()),
-    "loss_relu": (lambda _: dyrelu_cuda.LossDynamicReLU(0.02), lambda _: nn.LeakyReLU(0.02)),
+Maker = Callable[[int], nn.Module]  # From the channel count.
+
+
+def without_channels(kind: Callable[[], nn.Module] | None) -> Maker:
+    assert kind is not None
+    return lambda _: kind()
+
+
+# Op: (ours, plain). The plain form is torch's own module, else the reference, unless one is below.
+POINTWISE: dict[str, tuple[Maker, Maker]] = {
+    name: (
+        without_channels(module_of(row)),
+        without_channels(row.torch_module or partial(peers.Function, row.reference)),
+    )
+    for name, row in TABLE.items()
 }
+PLAIN_FORMS: dict[str, Callable[[], nn.Module]] = {
+    "swish": nn.SiLU,
+    "hardsigmoid": nn.Hardsigmoid,
+    "lisht": peers.LiSHT,
+    "loss_relu": partial(nn.LeakyReLU, 0.02),
+}
+POINTWISE |= {op: (POINTWISE[op][0], without_channels(plain)) for op, plain in PLAIN_FORMS.items()}
+POINTWISE["swish_beta"] = (lambda c: dyrelu_cuda.Swish(learnable=True, channels=c), peers.SwishBeta)
 
 
 def build_contenders(cell: Cell) -> dict[str, Contender]:
@@ -61,10 +77,11 @@ def build_contenders(cell: Cell) -> dict[str, Contender]:
     entrants: dict[str, Contender] = {form: build_layer(cell, form) for form in ("ours", "eager")}
     if cell.suite == "overhead":
         return entrants | {"silu": F.silu}
-    entrants["floor"] = build_floor(cell)
+    if cell.op not in CHAINS:
+        entrants["floor"] = build_floor(cell)
     if cell.op in (*DYRELU, "max_affine"):
         entrants["permute"] = build_layer(cell, "permute")
-    if cell.k:
+    if cell.k and cell.op not in CHAINS:
         entrants["relu"] = build_layer(cell, "relu")
     if cell.suite != "large":
         if cell.op == "bn_dyrelu_b":
@@ -88,10 +105,11 @@ def build_floor(cell: Cell) -> Contender:
 
 def build_layer(cell: Cell, form: str) -> nn.Module:
     """`cell.op` in the given form: ours, eager, permute or relu."""
+    if cell.op in CHAINS:
+        return randomized(build_chain(cell, ours=form == "ours"))
     if not cell.op.startswith("bn_"):
         return randomized(build_activation(cell, form))
-    norm_type = {4: nn.BatchNorm2d, 5: nn.BatchNorm3d}.get(len(cell.shape), nn.BatchNorm1d)
-    norm = randomized(norm_type(cell.shape[1]))
+    norm = randomized(batch_norm(cell))
     if form == "relu":
         return nn.Sequential(norm, nn.ReLU(inplace=True))
     act = build_layer(replace(cell, op=cell.op.removeprefix("bn_")), form)
@@ -135,7 +153,7 @@ def build_block(cell: Cell, form: str) -> nn.Module:
     channels = cell.shape[1]
     return nn.Sequential(
         randomized(nn.Conv2d(channels, channels, 3, padding=1, groups=channels, bias=False)),
-        nn.Identity() if cell.op in NORM else nn.BatchNorm2d(channels),
+        nn.Identity() if "bn_" in cell.op or "gn_" in cell.op else nn.BatchNorm2d(channels),
         build_layer(cell, form),
         randomized(nn.Conv2d(channels, max(channels // 6, 1), 1, bias=False)),
     )

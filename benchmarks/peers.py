@@ -84,3 +84,12 @@ class SwishBeta(nn.Module):
 class LiSHT(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x * torch.tanh(x)
+
+
+class Function(nn.Module):
+    def __init__(self, function: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.function(x)

@@ -10,7 +10,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.cells import DYRELU, NORM, Cell
+from benchmarks.cells import CHAINS, DYRELU, NORM, Cell
+
+# The passes over a tensor that an op must make: forward, and with backward.
+PASSES = dict.fromkeys(DYRELU + NORM + CHAINS, (3, 8))
+PASSES |= {"bn_add_relu": (4, 11), "frozen_bn_add_relu": (3, 7)}
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ class Row:
 
     def copy_share(self) -> float | None:
         """Our bandwidth over a copy's (two passes), counting the passes that the op must make."""
-        forward_passes, training_passes = (3, 8) if self.cell.op in DYRELU + NORM else (2, 5)
+        forward_passes, training_passes = PASSES.get(self.cell.op, (2, 5))
         passes = training_passes if self.mode == "training" else forward_passes
         speedup = self.speedup("copy")
         return speedup and speedup * passes / 2

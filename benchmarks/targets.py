@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from benchmarks.cells import DYRELU, HOST_SUITES, LAYERS, MINOR, SUITES, SWISH, Cell
+from benchmarks.cells import CHAINS, DYRELU, HOST_SUITES, LAYERS, MINOR, SUITES, SWISH, Cell
 from benchmarks.results import Row
 
 LAYER_SUITES = tuple(name for name in SUITES if name not in ("compiled", *HOST_SUITES))
@@ -65,6 +65,10 @@ ANY_DEVICE = [
     Target("DY-ReLU-A/B/C", DYRELU, memory(), mean=1.1),
     Target("BatchNorm + Swish", ["bn_swish"], memory("eager"), mean=0.55),
     Target("BatchNorm + DY-ReLU-B", ["bn_dyrelu_b"], memory("relu"), mean=0.55),
+    Target("GroupNorm + Swish", ["gn_swish"], memory("eager"), mean=0.55),
+    Target("BatchNorm + residual + ReLU", ["bn_add_relu"], memory("eager"), mean=1),
+    Target("BatchNorm + MaxAffine", ["bn_max_affine"], memory(), mean=1.1),
+    Target("Squeeze-and-excitation", ["squeeze_excite"], memory("eager"), mean=1),
     Target("MobileNetV2 + DY-ReLU-B", ["mobilenet_v2"], memory("relu"), mean=0.78),
     Target("EfficientNet-B0", ["efficientnet_b0"], memory("eager"), mean=0.78),
     Target(
@@ -94,6 +98,10 @@ TARGETS = {
         Target("h-Swish", ["hardswish"], BEST, 1, 0.9, min_bytes=MB),
         Target("BatchNorm + Swish", ["bn_swish"], BEST, 2, 1.2),
         Target("BatchNorm + DY-ReLU-B", ["bn_dyrelu_b"], speed("relu", "relu_compiled"), 1.5, 1),
+        Target("GroupNorm + Swish", ["gn_swish"], BEST, 2, 1.1),
+        Target("BatchNorm + residual + ReLU", ["bn_add_relu"], BEST, 1.8, 1.1),
+        Target("BatchNorm + MaxAffine", ["bn_max_affine"], BEST, 3, 1.5),
+        Target("Squeeze-and-excitation", ["squeeze_excite"], BEST, 1.8, 1.1),
         Target("MobileNetV2 + DY-ReLU-B", ["mobilenet_v2"], speed("relu"), mean=1),
         Target("EfficientNet-B0", ["efficientnet_b0"], speed("eager"), mean=1.3),
         *ANY_DEVICE,
@@ -112,6 +120,7 @@ TARGETS = {
         Target("Swish-β", ["swish_beta"], speed("eager"), mean=2),
         Target("BatchNorm + Swish", ["bn_swish"], speed("eager"), mean=1.5),
         Target("BatchNorm + DY-ReLU-B", ["bn_dyrelu_b"], speed("relu"), mean=1.5),
+        *(Target(op, [op], speed("eager"), mean=1.5) for op in CHAINS),
         *ANY_DEVICE,
     ],
 }

@@ -5,7 +5,8 @@ import copy
 import torch
 from backends import reference_only
 
-import dyrelu_cuda as dy
+from dyrelu_cuda._ops.activations import ACTIVATIONS
+from dyrelu_cuda.modules.binding import module_of
 
 SUM_TOLERANCE = {
     torch.float64: 1e-12,
@@ -13,7 +14,7 @@ SUM_TOLERANCE = {
     torch.float16: 1e-2,
     torch.bfloat16: 1e-2,
 }
-ELEMENTWISE = (dy.Swish, dy.LiSHT, dy.Mish, dy.HardSwish, dy.HardSigmoid, dy.LossDynamicReLU)
+ELEMENTWISE = tuple(module_of(row) for row in ACTIVATIONS if row.module)
 
 
 def results(module, x, grad, x_needs_grad=True, forward=None):
@@ -46,29 +47,35 @@ def assert_close_results(actual, exact, tolerance=SUM_TOLERANCE[torch.float32]):
         assert error <= tolerance * size, f"{name} is off by {error:.3g} in {size:.3g}"
 
 
-def assert_matches_reference(module, x, grad=None, x_needs_grad=True, forward=None):
-    """Holds the module to the documented accuracy, and returns its results."""
-    grad = torch.randn_like(x) if grad is None else grad
+def mismatches(module, x, grad, x_needs_grad=True, forward=None):
+    """The module's results, and what is wrong with each that misses the documented accuracy."""
     before = copy.deepcopy(module)
     exact = reference_results(before, x, grad, x_needs_grad)
-    actual = results(module, x, grad, x_needs_grad, forward)
+    actual, wrong = results(module, x, grad, x_needs_grad, forward), {}
     assert actual["y"].dtype == x.dtype
     assert actual.keys() == exact.keys()
     for name, value in actual.items():
         assert value.shape == exact[name].shape, name
         if isinstance(module, ELEMENTWISE) and name in ("y", "dx"):
-            torch.testing.assert_close(
-                value, exact[name].to(value.dtype), msg=lambda m, n=name: f"{n}: {m}"
-            )
+            try:
+                torch.testing.assert_close(value, exact[name].to(value.dtype))
+            except AssertionError as failure:
+                wrong[name] = f"{name}: {failure}"
             continue
         # A float32 gradient beside a half input is summed in float32, and held to that.
-        tolerance = SUM_TOLERANCE.get(value.dtype, 0)
-        error, allowed = (
-            distance(value, exact[name]),
-            tolerance * exact[name].double().norm().item(),
-        )
+        error = distance(value, exact[name])
+        allowed = SUM_TOLERANCE.get(value.dtype, 0) * exact[name].double().norm().item()
         if not error <= allowed:  # terms may have cancelled
             own = reference_results(before, x, grad, x_needs_grad, x.dtype)[name]
             allowed = max(allowed, 4 * distance(own, exact[name]))
-        assert error <= allowed, f"{name} is off by {error:.3g}, more than {allowed:.3g}"
+        if not error <= allowed:
+            wrong[name] = f"{name} is off by {error:.3g}, more than {allowed:.3g}"
+    return actual, wrong
+
+
+def assert_matches_reference(module, x, grad=None, x_needs_grad=True, forward=None):
+    """Holds the module to the documented accuracy, and returns its results."""
+    grad = torch.randn_like(x) if grad is None else grad
+    actual, wrong = mismatches(module, x, grad, x_needs_grad, forward)
+    assert not wrong, "; ".join(wrong.values())
     return actual

@@ -1,6 +1,11 @@
 import os
 import random
 
+# Workers that each took every core would spend their time waiting for one another's threads.
+if "PYTEST_XDIST_WORKER" in os.environ:
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+
 import numpy as np
 import pytest
 import torch
@@ -71,4 +76,10 @@ def backend(request):
 
 @pytest.fixture(params=["cpu", CUDA])
 def device(request):
+    return request.param
+
+
+@pytest.fixture(params=[EMULATED[0], CUDA])
+def cuda_kernels(request):
+    """The name of each back end that runs the CUDA kernels."""
     return request.param

@@ -58,5 +58,4 @@ def rank_main(rank, wrapper, store):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
 def test_two_ranks_match_one_process(wrapper, tmp_path):
-    dy.load_extension()
     torch.multiprocessing.spawn(rank_main, (wrapper, tmp_path / "store"), nprocs=RANKS)

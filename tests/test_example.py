@@ -10,7 +10,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from backends import using
+from torch.nn.functional import cross_entropy
 
+import dyrelu_cuda
 from examples import train
 
 ROOT = Path(__file__).parent.parent
@@ -48,6 +52,28 @@ def test_training_reaches_every_weight_and_buffer(name, few_digits):
         assert not torch.equal(value, before[key]), key
 
 
+@pytest.mark.parametrize("name", ["dyrelu_b", "dyrelu_c", "swish_beta"])
+def test_losses_on_the_cuda_kernels_are_those_on_the_cpus(
+    cuda_kernels, name, few_digits, monkeypatch
+):
+    def losses(backend):
+        found = []
+        monkeypatch.setattr(
+            F, "cross_entropy", lambda *a: found.append(cross_entropy(*a)) or found[-1]
+        )
+        torch.manual_seed(0)
+        model = dyrelu_cuda.fuse(train.build_network(train.ACTIVATIONS[name], image_size=8))
+        with using(backend) as used:
+            data = few_digits.to(torch.device(used.device))
+            train.train(model.to(used.device), data, epochs=1, batch_size=16, name=name)
+        assert used.calls["backward"] >= 7 * len(found)  # every activation, in every step
+        return [loss.item() for loss in found]
+
+    on_cuda, on_cpu = losses(cuda_kernels), losses("cpu")
+    assert len(on_cpu) == 4
+    assert on_cuda == pytest.approx(on_cpu, rel=1e-4)
+
+
 def test_reads_idx_files(tmp_path):
     images = torch.randint(256, (6, 28, 28), dtype=torch.uint8)
     labels = torch.arange(6, dtype=torch.uint8)
@@ -65,6 +91,7 @@ def test_names_the_missing_file(tmp_path, capsys):
     assert "train-images-idx3-ubyte.gz" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_runs_under_torchrun():
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

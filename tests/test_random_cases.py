@@ -2,62 +2,73 @@
 
 import copy
 import os
+import random
+from collections import Counter
 
 import backends
 import cases
 import pytest
 import torch
-from compare import SUM_TOLERANCE, assert_matches_reference, distance, reference_results
-from hypothesis import HealthCheck, assume, given, settings
-from hypothesis import strategies as st
+from compare import SUM_TOLERANCE, distance, mismatches, reference_results
 
 import dyrelu_cuda as dy
 
-
-@st.composite
-def shapes(draw):
-    rank = draw(st.integers(0, 3))
-    space = [draw(st.integers(1, (300, 18, 7)[rank - 1])) for _ in range(rank)]
-    return (draw(st.integers(1, 4)), draw(st.integers(1, 40) | st.sampled_from([64, 136])), *space)
+# Of all outputs, the share that may miss the tolerance for being ill-conditioned.
+MAX_DISCARDED = 0.002
 
 
-@st.composite
-def views(draw, values):
+def flip():
+    return random.random() < 0.5
+
+
+def up_to(most):
+    """Log-uniform, since the edge cases are at small sizes."""
+    return int((most + 1) ** random.random())
+
+
+def draw_shape():
+    rank = random.randint(0, 3)
+    space = [up_to((300, 18, 7)[rank - 1]) for _ in range(rank)]
+    return up_to(4), random.choice([up_to(40), random.randint(1, 40), 64, 136]), *space
+
+
+def draw_view(values):
     """`values` in memory with any order of dimensions, gaps and storage offset."""
     rank = values.dim()
-    usual = st.sampled_from([list(range(rank)), [0, *range(2, rank), 1]])
-    order = draw(usual | st.permutations(range(rank)))
-    gap_after = draw(st.none() | st.sampled_from(order))
+    order = random.choice([range(rank), [0, *range(2, rank), 1], random.sample(range(rank), rank)])
+    gap_after = random.choice(order) if flip() else None
     strides, extent = [0] * rank, 1
     for d in reversed(order):
         strides[d] = extent + (d == gap_after)
         extent = strides[d] * values.shape[d]
-    offset = draw(st.just(0) | st.integers(0, 9))
+    offset = flip() * random.randint(0, 9)
     storage = values.new_full((extent + offset,), torch.nan)
     return storage.as_strided(values.shape, strides, offset).copy_(values)
 
 
-@st.composite
-def modules(draw, shape):
-    k, flag = draw(st.integers(1, 8)), st.booleans()
-    match draw(st.sampled_from(["table", "max_affine", "dyrelu", "norm"])):
+def draw_module(shape):
+    k, gate = random.randint(1, 8), random.choice(["sigmoid", "hard"])
+    match random.choice(["table", "table", "max_affine", "dyrelu", "chain"]):
         case "table":
-            module = cases.OPS[draw(st.sampled_from(list(cases.OPS)))](shape)
+            module = random.choice(list(cases.EVERY_KERNEL.values()))(shape)
         case "max_affine":
-            module = cases.MaxAffine(shape, k, (draw(flag), draw(flag)), draw(flag), draw(flag))
-        case family:
-            kinds = [dy.DyReLUA, dy.DyReLUB, dy.DyReLUC][: 3 if family == "dyrelu" else 2]
-            gate = draw(st.sampled_from(["sigmoid", "hard"]))
-            module = draw(st.sampled_from(kinds))(shape[1], k=k, gate=gate)
-            if family == "norm":
-                module = dy.BatchNormAct(cases.batch_norm(shape, affine=draw(flag)), module)
+            module = cases.MaxAffine(shape, k, (flip(), flip()), flip(), flip())
+        case "dyrelu":
+            module = random.choice([dy.DyReLUA, dy.DyReLUB, dy.DyReLUC])(shape[1], k=k, gate=gate)
+        case "chain":
+            act = random.choice([dy.DyReLUA, dy.DyReLUB])(shape[1], k=k, gate=gate)
+            if flip():
+                module = dy.BatchNormAct(cases.batch_norm(shape, affine=flip()), act)
+            else:
+                module = dy.GroupNormAct(cases.group_norm(shape, affine=flip()), act)
+            module = cases.WithResidual(module) if flip() else module
     for parameter in module.parameters():
-        parameter.requires_grad_(draw(flag))
-    return cases.randomised(module).train(draw(flag))
+        parameter.requires_grad_(flip())
+    return cases.randomised(module).train(flip())
 
 
-def is_ill_conditioned(module, x, grad):
-    """Whether 4 times the reference's own error exceeds the tolerance, a few roundings from here.
+def ill_conditioned(module, x, grad):
+    """The outputs where, a few roundings away, the reference uses a quarter of the tolerance.
 
     That is so when an element lies on a kink, or terms cancel. With so few elements, the reference
     can be right by luck on the one input.
@@ -69,14 +80,33 @@ def is_ill_conditioned(module, x, grad):
         t = t.detach().to(wide)
         return t + torch.finfo(wide).eps * (1 + t.abs()) * torch.randn_like(t)
 
+    found = set()
     for _ in range(16):
         twin = copy.deepcopy(module)
         for parameter in twin.parameters():
             parameter.data = nudged(parameter)
         for key, value in reference_results(twin, nudged(x), nudged(grad), dtype=wide).items():
             if 4 * distance(value, exact[key]) > SUM_TOLERANCE[wide] * exact[key].double().norm():
-                return True
-    return False
+                found.add(key)
+    return found
+
+
+def check_case(names):
+    """How many outputs were compared, and how many of those were discarded."""
+    shape, dtype = draw_shape(), random.choice(cases.DTYPES)
+    module = draw_module(shape).to(torch.promote_types(dtype, torch.float32))
+    x, grad = (draw_view(cases.random_input(shape, dtype=dtype)) for _ in range(2))
+    norms = dy.BatchNormAct | dy.GroupNormAct
+    if x.numel() == shape[1] and any(isinstance(part, norms) for part in module.modules()):
+        return {}  # they refuse one value for each channel
+    before = copy.deepcopy(module)
+    with backends.using(random.choice(names), random.choice([1, 132])) as backend:
+        actual, wrong = mismatches(module, x, grad, x_needs_grad=flip())
+    assert backend.calls["forward"]
+    if wrong:
+        print(backend.name, shape, x.stride(), dtype, module, *wrong.values(), sep="\n")
+        assert wrong.keys() <= ill_conditioned(before, x, grad)
+    return {"compared": len(actual), "discarded": len(wrong)}
 
 
 @pytest.mark.sanitizer
@@ -87,26 +117,11 @@ def is_ill_conditioned(module, x, grad):
         pytest.param(["emulated", "emulated-reversed"], marks=pytest.mark.emulated, id="emulated"),
     ],
 )
-@settings(
-    max_examples=int(os.environ.get("DYRELU_TEST_CASES", "300")),
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
-@given(st.data())
-def test_random_case(names, data):
-    draw = data.draw
-    name = draw(st.sampled_from(names))
-    torch.manual_seed(draw(st.integers(0, 2**31)))
-    shape, dtype = draw(shapes()), draw(st.sampled_from(cases.DTYPES))
-    module = draw(modules(shape)).to(torch.promote_types(dtype, torch.float32))
-    x, grad = (draw(views(cases.random_input(shape, dtype=dtype))) for _ in range(2))
-    assume(x.numel() > shape[1] or not isinstance(module, dy.BatchNormAct))
-    with backends.using(name, draw(st.sampled_from([1, 132]))) as backend:
-        try:
-            assert_matches_reference(module, x, grad, x_needs_grad=draw(st.booleans()))
-        except AssertionError:
-            assume(not is_ill_conditioned(module, x, grad))
-            raise
-    assert backend.calls["forward"]
+def test_random_cases(names):
+    outputs = Counter()
+    for seed in range(int(os.environ.get("DYRELU_TEST_CASES", "300"))):
+        random.seed(seed)
+        torch.manual_seed(seed)
+        outputs.update(check_case(names))
+    print(dict(outputs))
+    assert outputs["discarded"] <= MAX_DISCARDED * outputs["compared"]

@@ -27,7 +27,8 @@ def compare_with_one_process(
     module, sizes, group=None, dtype=torch.float64, layout="planar", mean=0
 ):
     shape, rank = (sum(sizes), *SPACE), dist.get_rank(group)
-    x, grad = (random_input(shape, layout, dtype=dtype) for _ in range(2))
+    device = next(module.parameters()).device
+    x, grad = (random_input(shape, layout, device, dtype) for _ in range(2))
     x += mean
     exact = reference_results(module, x, grad)
     actual = results(synchronised(module, group), x.split(sizes)[rank], grad.split(sizes)[rank])
@@ -39,10 +40,10 @@ def compare_with_one_process(
     assert_close_results(actual, exact, 1e-12 if dtype == torch.float64 else 1e-5)
 
 
-def check_every_chain(sizes, group=None):
+def check_every_chain(sizes, group=None, device="cpu"):
     for name in NAMES:
         for layout in ("planar", "channels_last"):
-            module = make(name, (1, *SPACE), dtype=torch.float64)
+            module = make(name, (1, *SPACE), device, torch.float64)
             compare_with_one_process(module, sizes, group, layout=layout)
 
 
@@ -103,13 +104,26 @@ def check_compiled(sizes):
     assert_close_results({key: actual[key] for key in own}, own)
 
 
-def rank_main(rank, ranks, store):
+def join(rank, ranks, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group(
-        "gloo", store.as_uri(), timedelta(minutes=10), world_size=ranks, rank=rank
-    )
+    timeout = timedelta(minutes=10)  # a rank may have to compile
+    dist.init_process_group("gloo", store.as_uri(), timeout, world_size=ranks, rank=rank)
+
+
+def cuda_rank_main(rank, backend, store):
+    join(rank, 2, store)
+    with using(backend) as used:
+        for sizes in ([3, 1], [2, 0]):
+            check_every_chain(sizes, device=used.device)
+    assert used.calls["backward"]
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def rank_main(rank, ranks, store):
+    join(rank, ranks, store)
     uneven, one_empty = [3, 1, 2][:ranks], [0, 3, 2][:ranks]
     for sizes in ([2] * ranks, uneven, one_empty):
         check_every_chain(sizes)
@@ -123,8 +137,6 @@ def rank_main(rank, ranks, store):
     check_ddp(ranks)
     if ranks == 2:
         check_compiled(uneven)
-        with using("emulated"):
-            check_every_chain(uneven)
     else:
         pair = dist.new_group([0, 2])
         if rank != 1:
@@ -135,8 +147,13 @@ def rank_main(rank, ranks, store):
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_match_one_process(ranks, tmp_path):
-    skip_without_toolkit()
     torch.multiprocessing.spawn(rank_main, (ranks, tmp_path / "store"), nprocs=ranks)
+
+
+def test_two_ranks_on_the_cuda_kernels(cuda_kernels, tmp_path):
+    """With gloo, both can share one GPU."""
+    skip_without_toolkit()
+    torch.multiprocessing.spawn(cuda_rank_main, (cuda_kernels, tmp_path / "store"), nprocs=2)
 
 
 def test_without_a_process_group_it_is_a_batch_norm(backend):

@@ -22,7 +22,7 @@ def module_of(row: Activation) -> type[nn.Module] | None:
     return (vars(swish) | vars(loss_driven))[row.module] if row.module else None
 
 
-def _pointwise_binder(name: str, attributes: tuple[str, ...]) -> Binder:
+def binder(name: str, attributes: tuple[str, ...]) -> Binder:
     def bind(module: nn.Module) -> tuple[Op, Tensors]:
         return pointwise.bind(name, *[attribute(module, each) for each in attributes])
 
@@ -37,7 +37,7 @@ BINDERS: dict[type, Binder] = {
     **{kind: kind._bind for kind in (DyReLUA, DyReLUB, DyReLUC)},
     MaxAffine: _bind_max_affine,
     **{
-        kind: _pointwise_binder(row.name, attributes)
+        kind: binder(row.name, attributes)
         for row in ACTIVATIONS
         for kind, attributes in [
             (module_of(row), row.parameters),

@@ -14,7 +14,7 @@ from . import findings
 from .runner import Step
 
 # In order of worth, since time may run out. Only the first list has peers to compile.
-LAYER_SUITES = ["dyrelu", "norm", "swish", "products", "inference", "others", "shapes"]
+LAYER_SUITES = ["dyrelu", "norm", "chains", "swish", "products", "inference", "others", "shapes"]
 GRAPHED_SUITES = [*LAYER_SUITES, "models", "large", "compiled"]
 ALL_SUITES = ["host", "overhead", *GRAPHED_SUITES]
 PINNED = ["kernel", "reference"]
