@@ -76,6 +76,7 @@ struct NormPooling {
   Array residual_mean;  // optional
   Array centred;        // written: of x - mean
   Array pooled;         // written: of the activation's input
+  double per_position;
 };
 
 // Writes the statistics: from `moments` if there are any, which then also update the running
@@ -125,7 +126,7 @@ struct FinalizeStatistics {
     team.for_each(pooling.pooled ? sets.members() : 0, [&](int64_t member) {
       const int64_t c = sets.channel(i, member), row = sets.sample(o, member) * sets.channels + c;
       const Moments<W> own = pooling.row_moments.as<Moments<W>>()[row];
-      const double centred = (double(own.pivot) - mean) + own.sum / own.count;
+      const double centred = (double(own.pivot) - mean) + own.sum * pooling.per_position;
       const double residual = pooling.residual_mean ? pooling.residual_mean.as<W>()[row] : 0;
       pooling.centred.as<W>()[row] = W(centred);
       pooling.pooled.as<W>()[row] = W(centred * gain(c) + offset(c) + residual);

@@ -19,7 +19,7 @@ constexpr int64_t kBlockBytes = 1 << 20;
 constexpr int64_t kCacheBytesPerThread = 12 << 20;
 
 // Less work than this does not repay waking a thread.
-constexpr int64_t kElementsPerThread = 32768;
+constexpr int64_t kElementsPerThread = 8192;
 constexpr int64_t kReductionTermsPerThread = 4096;
 constexpr int64_t kSoftmaxTermsPerThread = 8192;
 constexpr int64_t kProductStepsPerThread = 1024;

@@ -99,7 +99,8 @@ class ForwardChain : public Chain {
       context.add_up(context.backend.pool(pool, scratch));
     }
     const Array residual_mean = residual_.defined() ? pooled : Array{};
-    norm_->run(range, some, {{}, residual_mean, source.centred.slice(range).array(), pooled});
+    const Array centred = source.centred.slice(range).array();
+    norm_->run(range, some, {{}, residual_mean, centred, pooled, 1.0 / some.shape.positions});
     source.forward(range, {});
   }
 
