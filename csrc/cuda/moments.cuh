@@ -1,5 +1,6 @@
 // The kernels that take a norm's moments. They share out the tensor as the sweeps' kernels do. A
-// thread's first pivot is its own first element, and moves to its mean after each round of loads.
+// thread's first pivot is one of its first elements, and moves to its mean after each round of
+// loads.
 #pragma once
 
 #include "cuda/channels_last.cuh"

@@ -88,18 +88,18 @@ struct InFlight {
   // If not `whole`, elements come one by one, `gap` apart, and those outside the masks are not
   // touched.
   DYRELU_INLINE void load(const Sweep& s, int64_t start, int64_t step, bool whole, int gap = 1) {
-    const auto for_each_tensor = [&](int u, auto fetch) {
-      fetch(x[u], static_cast<const T*>(s.x) + start + u * step);
-      if constexpr (P::kReadsGrad) fetch(grad[u], static_cast<const T*>(s.grad) + start + u * step);
+    const auto for_each_tensor = [&](int u, int64_t at, auto fetch) {
+      fetch(x[u], static_cast<const T*>(s.x) + at);
+      if constexpr (P::kReadsGrad) fetch(grad[u], static_cast<const T*>(s.grad) + at);
       if constexpr (P::kReadsResidual) {
-        fetch(residual[u], static_cast<const T*>(s.residual.values) + start + u * step);
+        fetch(residual[u], static_cast<const T*>(s.residual.values) + at);
       }
     };
     if (whole) {
       DYRELU_UNROLL
       for (int u = 0; u < kPacks; ++u) {
         if (!masks[u]) continue;
-        for_each_tensor(u, [](Pack<T, kCount>& pack, const T* from) {
+        for_each_tensor(u, start + u * step, [](Pack<T, kCount>& pack, const T* from) {
           pack = *reinterpret_cast<const Pack<T, kCount>*>(from);
         });
       }
@@ -107,12 +107,14 @@ struct InFlight {
     }
     DYRELU_UNROLL
     for (int u = 0; u < kPacks; ++u) {
-      for_each_tensor(u, [&](Pack<T, kCount>& pack, const T* from) {
-        // The pointer walks, or the compiler would keep each multiple of `gap` in registers.
-        DYRELU_UNROLL
-        for (int i = 0; i < kCount; ++i, from += gap)
+      // The index walks, or the compiler would keep each multiple of `gap` in registers.
+      int64_t at = start + u * step;
+      DYRELU_UNROLL
+      for (int i = 0; i < kCount; ++i, at += gap) {
+        for_each_tensor(u, at, [&](Pack<T, kCount>& pack, const T* from) {
           pack.insert(i, masks[u] >> i & 1 ? *from : T{});
-      });
+        });
+      }
     }
   }
 
