@@ -70,14 +70,18 @@ struct ActivationPass : PassTraits {
   template <class V, class Reader>
   static DYRELU_INLINE void load(const Sweep& s, const Reader& read, V* p) {
     using W = ScalarOf<V>;
+    // All slopes are in one table, and all intercepts: sharing the strides spares arithmetic.
+    constexpr int kPerTable = at_least_one(Act::kPieces);
     DYRELU_UNROLL
-    for (int j = 0; j < Act::kParameters; ++j) {
-      const Parameter& own = s.parameters[j];
-      // All slopes are in one table, and all intercepts: sharing the strides spares arithmetic.
-      const Parameter& first = s.parameters[j - j % at_least_one(Act::kPieces)];
-      p[j] = broadcast<V>(own.base);
-      if (first.values) {
-        p[j] = mul_add(read(own.values.as<W>(), first.strides), broadcast<V>(first.scale), p[j]);
+    for (int first = 0; first < Act::kParameters; first += kPerTable) {
+      const Parameter* own = s.parameters + first;
+      DYRELU_UNROLL
+      for (int k = 0; k < kPerTable; ++k) p[first + k] = broadcast<V>(own[k].base);
+      if (!own->values) continue;
+      DYRELU_UNROLL
+      for (int k = 0; k < kPerTable; ++k) {
+        const V value = read(own[k].values.as<W>(), own->strides);
+        p[first + k] = mul_add(value, broadcast<V>(own->scale), p[first + k]);
       }
     }
     if constexpr (kHasNorm) {

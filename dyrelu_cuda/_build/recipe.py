@@ -21,7 +21,8 @@ CSRC = PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "cs
 # Contraction into fused multiply-adds could make forward and backward pick different pieces.
 # At -O3, GCC copies the inner loops and then keeps their sums in memory, which is 3 times slower.
 _HOST_FLAGS = ("-O2", "-ffp-contract=off", "-fno-math-errno", "-fvisibility=hidden", "-Wno-psabi")
-_NVCC_FLAGS = ("-O3", "--fmad=false", "--expt-relaxed-constexpr")
+# No -O3: device code has it anyway, and nvcc would pass it on to the host compiler.
+_NVCC_FLAGS = ("--fmad=false", "--expt-relaxed-constexpr")
 
 _AVX2_FLAGS = ("-mavx2", "-mfma", "-mf16c")
 INSTRUCTION_SET_FLAGS = {
