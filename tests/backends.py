@@ -54,6 +54,7 @@ def load_emulator():
 
 def sanitize_every_build():
     """Makes the whole process use ops and CPU kernels that were built with ASan and UBSan."""
+    os.environ.pop("LD_PRELOAD")  # or the compilers would run under ASan too, at half their speed
 
     def sanitized(make_recipe):
         def make(*arguments):
