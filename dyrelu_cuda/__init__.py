@@ -17,7 +17,7 @@ from .modules import (
     Swish,
     update_loss,
 )
-from .tools import fuse, import_dyrelu, replace_activations
+from .tools import fuse, import_dyrelu, replace_activations, summary, unfuse
 
 __all__ = [
     "BatchNormAct",
@@ -38,5 +38,7 @@ __all__ = [
     "load_extension",
     "reference",
     "replace_activations",
+    "summary",
+    "unfuse",
     "update_loss",
 ]

@@ -1,8 +1,8 @@
 """Other people's models, and checks shared by the tests of the whole-model tools."""
 
+import contextlib
 import copy
 import importlib.util
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +13,9 @@ import torch
 from torch import nn
 from torchvision import models
 from torchvision.models.detection.retinanet import RetinaNetHead
+from torchvision.ops import FrozenBatchNorm2d
 
-from dyrelu_cuda.modules import norm_act
+from dyrelu_cuda.tools import run
 
 
 class YoloConv(nn.Module):
@@ -64,9 +65,11 @@ MODELS = {
     "mobilenet_v3_large": lambda: models.mobilenet_v3_large(num_classes=4),
     "efficientnet_b0": lambda: models.efficientnet_b0(num_classes=4),
     "resnet18": lambda: models.resnet18(num_classes=4),
+    "regnet_x_400mf": lambda: models.regnet_x_400mf(num_classes=4),
     "retinanet_head": Pyramid,
     "timm_efficientnet_b0": lambda: timm.create_model("efficientnet_b0", num_classes=4),
     "timm_mobilevit_xxs": lambda: timm.create_model("mobilevit_xxs", num_classes=4),
+    "timm_resnet18": lambda: timm.create_model("resnet18", num_classes=4),
     "yolo_block": YoloBlock,
 }
 
@@ -76,13 +79,14 @@ def images(size=32):
 
 
 def build(make):
-    """A float64 model whose BatchNorms differ from the identity, so that skipping one shows."""
+    """A float64 model whose norms differ from the identity, so that skipping one shows."""
     torch.manual_seed(0)
     model = make().double()
     for module in model.modules():
-        if isinstance(module, nn.BatchNorm2d):
+        if isinstance(module, nn.BatchNorm2d | nn.GroupNorm | FrozenBatchNorm2d):
             nn.init.uniform_(module.weight, 0.5, 1.5)
             nn.init.normal_(module.bias, std=0.5)
+        if isinstance(module, nn.BatchNorm2d | FrozenBatchNorm2d):
             nn.init.normal_(module.running_mean, std=0.1)
             nn.init.uniform_(module.running_var, 0.5, 1.5)
     return model
@@ -104,7 +108,8 @@ def assert_same_results(converted, stock, x):
             leaf = x.clone().requires_grad_()
             y = model.train(training)(leaf.clone())
             parameters = [model.get_parameter(name) for name, _ in stock.named_parameters()]
-            gradients = torch.autograd.grad(y, [leaf, *parameters], torch.randn(y.shape).double())
+            inputs, grad = [leaf, *parameters], torch.randn(y.shape).double()
+            gradients = torch.autograd.grad(y, inputs, grad, materialize_grads=True)
             buffers = [model.get_buffer(name) for name, _ in stock.named_buffers()]
             results.append(([y], gradients[:1], gradients[1:], buffers))
         for actual, expected in zip(*results, strict=True):
@@ -112,21 +117,25 @@ def assert_same_results(converted, stock, x):
                 assert_same(actual, expected)
 
 
-def fused_calls(model, x):
-    """Count the BatchNorm and activation pairs that one forward pass hands to a kernel."""
-    results = []
-    try_kernel = norm_act.run
+@contextlib.contextmanager
+def counting_fused_calls():
+    """List the activation of each chain that a fused method runs as one op."""
+    calls, try_fused = [], run.try_fused
 
-    def recording(*arguments):
-        y = try_kernel(*arguments)
-        results.extend([y] * (len(arguments) > 3))  # the calls that have a norm
+    def recording(norm, act, *arguments):
+        y = try_fused(norm, act, *arguments)
+        if y is not None and type(act) is not nn.Identity:
+            calls.append(act)
         return y
 
-    with mock.patch.object(norm_act, "run", recording):
+    with mock.patch.object(run, "try_fused", recording):
+        yield calls
+
+
+def fused_calls(model, x):
+    with counting_fused_calls() as calls:
         copy.deepcopy(model)(x)
-    if os.environ.get("DYRELU_REQUIRE_KERNELS") == "1":
-        assert all(result is not None for result in results)
-    return len(results)
+    return len(calls)
 
 
 def output_in_new_process(model, x, folder):
@@ -154,13 +163,18 @@ class TwoPairs(nn.Module):
 """
 
 
-def import_two_pairs(path, monkeypatch, *, keep_source=True):
-    """Import `TWO_PAIRS` anew from `path`, so that a test can edit or remove the file."""
-    path.write_text(TWO_PAIRS)
-    spec = importlib.util.spec_from_file_location("two_pairs", path)
+def import_file(path, text, monkeypatch, name="generated"):
+    """Write `text` to `path` and import it anew, so that a test can edit or remove the file."""
+    path.write_text(text)
+    spec = importlib.util.spec_from_file_location(name, path)
     module = importlib.util.module_from_spec(spec)
-    monkeypatch.setitem(sys.modules, "two_pairs", module)
+    monkeypatch.setitem(sys.modules, name, module)
     spec.loader.exec_module(module)
+    return module
+
+
+def import_two_pairs(path, monkeypatch, *, keep_source=True):
+    module = import_file(path, TWO_PAIRS, monkeypatch, "two_pairs")
     if not keep_source:
         path.unlink()
     return module.TwoPairs

@@ -29,6 +29,17 @@ class SharedActivation(nn.Module):
         return self.act(self.bn2(x)) + x
 
 
+class HoldsInput(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.bn, self.act = nn.BatchNorm2d(4), nn.ReLU(inplace=True)
+
+    def forward(self, x):
+        x = self.bn(x)
+        y = self.act(x)
+        return x + y if self.training else y
+
+
 def dynamic(model, old=nn.ReLU):
     return dy.replace_activations(model, torch.randn(SHAPE), dy.DyReLUB, old=old)
 
@@ -58,6 +69,7 @@ MODELS = {
     "dynamic_block": lambda: dynamic(BasicBlock(4, 4)),
     "dynamic_fused_block": lambda: dy.fuse(dynamic(BasicBlock(4, 4))),
     "dynamic_fused_shared": lambda: dynamic(dy.fuse(SharedActivation()), nn.SiLU),
+    "dynamic_overwriting": lambda: dy.fuse(dynamic(HoldsInput())),
     "dynamic_fused_inverted": lambda: dy.fuse(dynamic(InvertedResidual(4, 4, 1, 2), nn.ReLU6)),
 }
 

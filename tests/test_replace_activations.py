@@ -4,18 +4,22 @@ import copy
 import logging
 import pickle
 import random
+import warnings
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from models import (
     MODELS,
+    TWO_PAIRS,
     YoloBlock,
     assert_same,
     assert_same_results,
     build,
     fused_calls,
     images,
+    import_file,
     import_two_pairs,
     output_in_new_process,
 )
@@ -24,7 +28,7 @@ from timm.models.byobnet import RepVggBlock
 from torch import nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
 
-from dyrelu_cuda import BatchNormAct, DyReLUA, DyReLUB, Swish, fuse, replace_activations
+from dyrelu_cuda import BatchNormAct, DyReLUA, DyReLUB, Swish, fuse, replace_activations, unfuse
 
 
 def channels_by_name(model, kind=DyReLUB):
@@ -44,6 +48,10 @@ def residual_net():
     return nn.Sequential(nn.Conv2d(3, 8, 1), Bottleneck(8, 2), BatchNormAct2d(8))
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def per_channel_swish(channels):
     return Swish(learnable=True, channels=channels)
 
@@ -51,12 +59,12 @@ def per_channel_swish(channels):
 @pytest.mark.parametrize(
     ("name", "old", "new", "count"),
     [
-        ("resnet18", nn.ReLU, DyReLUB, 17),
+        slow("resnet18", nn.ReLU, DyReLUB, 17),
         ("mobilenet_v3_large", nn.ReLU, DyReLUA, 11),  # not the 8 in squeeze-and-excitation
         ("retinanet_head", nn.ReLU, DyReLUB, 8),  # one for all pyramid levels
-        ("mobilenet_v2", nn.ReLU6, lambda channels: nn.Hardtanh(0, 6), 35),
-        ("efficientnet_b0", nn.SiLU, per_channel_swish, 33),
-        ("timm_efficientnet_b0", nn.SiLU, per_channel_swish, 33),
+        slow("mobilenet_v2", nn.ReLU6, lambda channels: nn.Hardtanh(0, 6), 35),
+        slow("efficientnet_b0", nn.SiLU, per_channel_swish, 33),
+        slow("timm_efficientnet_b0", nn.SiLU, per_channel_swish, 33),
         ("timm_mobilevit_xxs", (nn.ReLU, nn.SiLU), per_channel_swish, 25),  # not the 9 in MLPs
         ("yolo_block", nn.SiLU, per_channel_swish, 3),
     ],
@@ -104,8 +112,60 @@ def test_fuse_before_or_after_gives_the_same_model():
     before.load_state_dict(plain.state_dict(), strict=True)
     for model in (before, fuse(copy.deepcopy(plain))):
         assert list(model.state_dict()) == list(plain.state_dict())
-        assert fused_calls(model, x) == 3
+        assert fused_calls(model, x) == 4
         assert_same_results(model, copy.deepcopy(plain), x)
+
+
+def test_unfuse_keeps_the_numbered_activations():
+    x = images(4)
+    plain = make_distinct(replace_activations(build(residual_net), x, DyReLUB))
+    unfused = unfuse(fuse(copy.deepcopy(plain)))
+    assert type(unfused[1]) is Bottleneck
+    assert fused_calls(unfused, x) == 0
+    assert_same_results(unfused, plain, x)
+
+
+def test_what_would_skip_numbered_activations_raises():
+    block = replace_activations(BasicBlock(3, 3).double(), images(4), DyReLUB)
+    with pytest.raises(RuntimeError, match=r"trace nn\.Sequential\(module\)"):
+        torch.fx.symbolic_trace(block)
+    with pytest.raises(RuntimeError, match=r"use torch\.jit\.trace"):
+        torch.jit.script(block)
+    with (
+        mock.patch.object(BasicBlock, "forward", lambda self, x: self.relu(x)),
+        pytest.raises(RuntimeError, match=r"BasicBlock\.forward has changed"),
+    ):
+        block(images(4))
+
+
+def test_source_that_was_edited_and_reloaded_is_read_again(tmp_path, monkeypatch):
+    for text in (TWO_PAIRS, TWO_PAIRS.replace("self.bn2(x)", "self.bn2(-x)")):
+        model = build(import_file(tmp_path / "model.py", text, monkeypatch).TwoPairs)
+        assert len(channels_by_name(replace_activations(model, images(4), DyReLUB))) == 2
+
+
+def test_many_independent_branches(tmp_path, monkeypatch):
+    """Following each path through these would never end."""
+    branches = "".join(f"        if len(x) == {n}: x = self.relu(x)\n" for n in range(60))
+    text = TWO_PAIRS[: TWO_PAIRS.index("        x = self.relu")] + branches + "        return x\n"
+    model = build(import_file(tmp_path / "model.py", text, monkeypatch).TwoPairs)
+    assert channels_by_name(replace_activations(model, images(4), DyReLUB)) == {"relu_4": 3}
+
+
+def test_warning_only_where_a_larger_example_would_help():
+    def make():
+        excitation = [nn.AdaptiveAvgPool2d(1), nn.Conv2d(3, 3, 1), nn.ReLU()]
+        return build(
+            lambda: after_conv(
+                nn.ReLU(), nn.MaxPool2d(4), nn.Conv2d(3, 3, 1), nn.ReLU(), *excitation
+            )
+        )
+
+    with pytest.warns(UserWarning, match="left 1 activations, from 4 on.*larger example_input"):
+        replace_activations(make(), images(4), DyReLUB)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert set(channels_by_name(replace_activations(make(), images(8), DyReLUB))) == {"1", "4"}
 
 
 def test_replacing_again_keeps_the_names():
@@ -168,6 +228,50 @@ class ReadsOnlyShape(Block):
     def forward(self, x):
         x = self.conv(x)
         return self.relu(x).reshape(x.size(0), x.shape[1], -1)
+
+
+class ReadsInTraining(Block):
+    def forward(self, x):
+        x = self.conv(x)
+        kept = x if self.training else 0
+        x = self.relu(x)
+        return x + kept
+
+
+class ReadsForOtherData(Block):
+    def forward(self, x):
+        y = self.conv(x)
+        z = self.relu(y) * 2
+        return z + y if x.requires_grad else z
+
+
+class ReadsInTorchScript(Block):
+    def forward(self, x):
+        x = self.conv(x)
+        return torch.jit.CompilationUnit("def add(a, b): return a + b\n").add(self.relu(x), x)
+
+
+class EditsInputLater(Block):
+    def __init__(self):
+        super().__init__()
+        self.relu.inplace = False
+
+    def forward(self, x):
+        x = self.conv(x)
+        x += self.relu(x) * 2
+        return x
+
+
+class NormalisesTokens(Block):
+    """As LeViT does."""
+
+    def __init__(self):
+        super().__init__()
+        self.bn = nn.BatchNorm1d(3)
+
+    def forward(self, x):
+        tokens = self.conv(x).flatten(2).transpose(1, 2)
+        return self.relu(self.bn(tokens.flatten(0, 1)).reshape_as(tokens))
 
 
 class ReadsAttribute(Block):
@@ -248,6 +352,16 @@ AWKWARD = {
     "result discarded": (DiscardsResult, {}, "relies on it overwriting"),
     "overwritten view": (ReadsOverwrittenView, {"relu_1": 3}, "relies on it overwriting"),
     "shape read": (ReadsOnlyShape, {"relu": 3}, "replaced relu with DyReLUB"),
+    "read in training": (ReadsInTraining, {"relu": 3}, "replaced relu with"),
+    "read for other data": (ReadsForOtherData, {"relu": 3}, "replaced relu with"),
+    "read in TorchScript": (ReadsInTorchScript, {}, "relies on it overwriting"),
+    "input edited later": (EditsInputLater, {"relu": 3}, "replaced relu with"),
+    "normalised tokens": (NormalisesTokens, {}, "sees tokens"),
+    "pixel shuffle": (
+        lambda: nn.Sequential(nn.Conv2d(3, 8, 1), nn.PixelShuffle(2), nn.ReLU()),
+        {"2": 2},
+        "replaced 2",
+    ),
     "attribute read": (ReadsAttribute, {}, "reads its attributes"),
     "loop": (LoopsOverChannelCounts, {}, "several channel counts"),
     "training branch": (BranchesOnMode, {"relu_1": 3}, "does not reach"),
@@ -271,7 +385,7 @@ def test_awkward_model(name, caplog):
         replace_activations(model, x, DyReLUB)
     assert channels_by_name(model) == replaced
     assert logged in caplog.text
-    assert_same_results(model, stock, x)
+    assert_same_results(copy.deepcopy(model), stock, x)
 
 
 def test_overwritten_input_that_leaves_the_model_inside_an_object():
@@ -329,11 +443,15 @@ class Stateful(nn.Module):
     def __init__(self):
         super().__init__()
         self.calls = 0
+        self.cache = {"seen": []}
+        self.gain = nn.Parameter(torch.ones(()))
         self.total = nn.Buffer(torch.zeros(()))
 
     def forward(self, x):
         self.calls += 1
         self.total += 1
+        self.gain.data *= 2
+        self.cache["seen"].append(x)
         return x.add_(torch.rand_like(x) * random.random())
 
 
@@ -351,7 +469,7 @@ def test_trial_run_leaves_no_trace():
     assert torch.equal(torch.get_rng_state(), torch_state)
     assert random.getstate() == python_state
     assert torch.equal(x, x_before)
-    assert model[0].calls == 0
+    assert (model[0].calls, model[0].cache) == (0, {"seen": []})
     assert model[0].total is total
     assert {name: model.get_submodule(name).training for name in modes} == modes
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)

@@ -7,6 +7,8 @@ import pytest
 import torch
 from stored_models import MODELS, outputs
 
+from dyrelu_cuda import summary
+
 # Format 1 was written by commit 6808de5.
 RECORDS = {
     f"format {path.stem}: {name}": (name, record)
@@ -32,3 +34,7 @@ def test_whole_model(name, record):
     model = torch.load(io.BytesIO(record["pickle"].numpy().tobytes()), weights_only=False)
     torch.testing.assert_close(model.state_dict(), record["state_dict"], rtol=0, atol=0)
     torch.testing.assert_close(outputs(model, record["x"]), record["outputs"])
+    new = MODELS[name]().eval()
+    assert type(model) is type(new)
+    fused = [[chain.fused for chain in summary(m, record["x"]).chains] for m in (model, new)]
+    assert fused[0] == fused[1]

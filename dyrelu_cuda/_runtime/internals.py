@@ -1,15 +1,24 @@
 """The one file that reads torch's private state, where it has no public way or only a slow one."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
+from torch.utils import _python_dispatch, _pytree
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+# The methods that DataParallel calls to copy a module, and torch.fx on the root that it traces.
+REPLICATE, NAME_FX_ROOT = "_replicate_for_data_parallel", "_get_name"
 
 # Ordinary memory, unlike a subclass with semantics of its own.
 PLAIN_TYPES = frozenset((Tensor, nn.Parameter))
@@ -27,6 +36,42 @@ def is_observed() -> bool:
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack() > 0
         or _is_tracing()
+    )
+
+
+def is_recording_modules() -> bool:
+    """Whether a tracer is noting down which module runs each operator."""
+    return is_exporting() if is_compiling() else _is_tracing() or is_fx_symbolic_tracing()
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def only_inlined(function: Function) -> Function:
+    """Has Dynamo compile the function only as part of a caller, and still compile its callees.
+
+    After a graph break, a helper that all modules share would use up the limit on recompilations.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    strategy = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def edit_count(tensor: Tensor) -> int:
+    """How often the tensor, or a view of it, has been written to."""
+    return tensor._version
+
+
+def is_subclass(value: Any) -> bool:
+    """Whether this is a tensor with semantics of its own, and not a tracer's stand-in for one."""
+    return (
+        type(value) not in PLAIN_TYPES
+        and isinstance(value, Tensor)
+        and not (is_exporting() if is_compiling() else is_observed())
     )
 
 
@@ -51,23 +96,32 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling `module` would do more than run its class's `forward`."""
+def has_call_hooks(module: nn.Module) -> bool:
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks
-        or "forward" in module.__dict__
     )
 
 
-def has_global_hooks() -> bool:
-    return bool(
-        torch_module._global_forward_hooks
-        or torch_module._global_forward_pre_hooks
-        or torch_module._global_backward_hooks
-        or torch_module._global_backward_pre_hooks
+def has_hooks(module: nn.Module) -> bool:
+    """Whether the instance has been told to do more, or other, than run its class's `forward`."""
+    return "forward" in module.__dict__ or has_call_hooks(module)
+
+
+def calls_forward_only(module: nn.Module) -> bool:
+    """Whether `module(...)` does nothing but call `module.forward(...)`."""
+    kind = type(module)
+    return (
+        kind.__call__ is _MODULE_CALL
+        and kind._call_impl is _MODULE_CALL_IMPL
+        and module._compiled_call_impl is None
+        # As has_call_hooks(), without the time of a call.
+        and not (module._forward_hooks or module._forward_pre_hooks)
+        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
+        and not (torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
     )
 
 
@@ -91,3 +145,4 @@ def attribute(module: nn.Module, name: str) -> Any:
 
 
 _MODULE_GETATTR = Module.__getattr__
+_MODULE_CALL, _MODULE_CALL_IMPL = Module._wrapped_call_impl, Module._call_impl

@@ -10,7 +10,8 @@ from .. import _defaults as default
 from .. import functional, reference
 from .._ops import checks as check
 from .._ops import dyrelu, max_affine
-from .._runtime.internals import attribute, children, has_hooks
+from .._runtime.internals import attribute, children, has_hooks, is_subclass
+from .._runtime.patches import is_patched
 
 
 class _DyReLU(nn.Module):
@@ -83,7 +84,9 @@ class _DyReLU(nn.Module):
         for layer in self._layers():
             if type(layer).forward is not nn.Linear.forward or has_hooks(layer):
                 return False
-        return True
+            if is_subclass(attribute(layer, "weight")):  # Such as a quantised one.
+                return False
+        return not is_patched(nn.Linear)
 
     def _bind(self) -> tuple[dyrelu.DyReLU, tuple[Any, ...]]:
         fc1, fc2, *score = self._layers()

@@ -8,14 +8,16 @@ from torch.fx import Proxy
 from torch.jit import is_tracing
 
 from .._ops import pointwise
-from .._runtime.internals import children, has_global_hooks, has_hooks
+from .._runtime.internals import children
+from .._runtime.patches import runs_as_shipped, watch
 from .._runtime.router import run
 from .binding import BINDERS
 from .dyrelu import _DyReLU
 from .max_affine import MaxAffine
-from .norms import reader_for
+from .norms import TORCH_NORMS, reader_for
 
 _IDENTITY = nn.Identity()
+watch([*BINDERS, *TORCH_NORMS, nn.Linear])
 
 
 class _NormAct(nn.Module):
@@ -83,21 +85,17 @@ def norm_obstacle(norm: Any) -> str | None:
     """Why the kernels cannot stand in for a call of this norm as it is now, or None if they can."""
     if reader_for(type(norm)) is None:
         return f"{type(norm).__name__} is not a plain BatchNorm or GroupNorm"
-    return "the norm has hooks" if has_hooks(norm) or has_global_hooks() else None
+    return None if runs_as_shipped(norm) else "the norm has hooks, or is patched"
 
 
 def activation_obstacle(act: Any) -> str | None:
     if type(act) not in BINDERS:
         return f"{type(act).__name__} has no kernel after a norm"
-    if has_hooks(act) or has_global_hooks():
-        return "the activation has hooks"
+    if not runs_as_shipped(act):
+        return "the activation has hooks, or is patched"
     if isinstance(act, _DyReLU) and not act.has_plain_layers():
         return "the activation's linear layers are wrapped or have hooks"
     return None
-
-
-def obstacle(norm: Any, act: Any) -> str | None:
-    return norm_obstacle(norm) or activation_obstacle(act)
 
 
 def norm_act(norm: Any, act: Any, x: Tensor, *args: Any, residual: Any = None) -> Tensor:

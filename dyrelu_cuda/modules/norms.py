@@ -83,6 +83,7 @@ _READERS: dict[type, Reader] = {
     nn.SyncBatchNorm: _read_sync_batch_norm,
     nn.GroupNorm: _read_group_norm,
 }
+TORCH_NORMS = tuple(_READERS)
 # By name, since their packages are not our dependencies. timm uses torchvision's class.
 _FOREIGN_READERS: dict[str, Reader] = {
     "torchvision.ops.misc.FrozenBatchNorm2d": _read_frozen_batch_norm,

@@ -4,10 +4,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
 from .._ops.squeeze_excite import SqueezeExcite
-from .._runtime.internals import attribute, children, has_global_hooks, has_hooks
+from .._runtime.internals import attribute, children, is_observed, is_subclass
+from .._runtime.patches import is_patched, runs_as_shipped
 from .._runtime.router import run
 
 
@@ -56,8 +58,10 @@ def obstacle(module: Any) -> str | None:
     """Why the kernels cannot stand in for this module's `forward` now, or None if they can."""
     names, parts = _CLASSES[_name_of(type(module))], children(module)
     used = [parts.get(name) for name in names if name]
-    if has_global_hooks() or any(part is None or has_hooks(part) for part in used):
-        return "one of its layers has hooks, or is no module"
+    if is_patched(type(module)):
+        return "its class is patched"
+    if not all(part is not None and runs_as_shipped(part) for part in used):
+        return "one of its layers has hooks, is patched, or is no module"
     if not (_is_pointwise(parts[names.fc1]) and _is_pointwise(parts[names.fc2])):
         return "its layers are not plain 1×1 convolutions"
     if _name_of(type(parts[names.activation])) not in _ACTIVATIONS:
@@ -74,6 +78,8 @@ def obstacle(module: Any) -> str | None:
 def try_fused(module: Any, x: Tensor) -> Tensor | None:
     """`module(x)` for one without obstacles, or None if the module itself must run."""
     if not isinstance(x, Tensor) or is_tracing() or x.dim() != 4:
+        return None
+    if not is_compiling() and is_observed():  # It would see the reference, not the module's layers.
         return None
     names, parts = _CLASSES[_name_of(type(module))], children(module)
     fc1, fc2 = parts[names.fc1], parts[names.fc2]
@@ -100,6 +106,7 @@ def _is_pointwise(conv: Any) -> bool:
         and conv.kernel_size == (1, 1)
         and conv.padding == (0, 0)
         and conv.groups == 1
+        and not is_subclass(attribute(conv, "weight"))
     )
 
 

@@ -1,7 +1,8 @@
 """Tools that work on whole models and on other people's checkpoints."""
 
 from .checkpoints import import_dyrelu
-from .fusion import fuse
+from .fusion import fuse, unfuse
 from .replacement import replace_activations
+from .report import summary
 
-__all__ = ["fuse", "import_dyrelu", "replace_activations"]
+__all__ = ["fuse", "import_dyrelu", "replace_activations", "summary", "unfuse"]

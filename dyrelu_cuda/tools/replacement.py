@@ -1,21 +1,22 @@
 """Put a new activation, built for its channel count, in the place of each old one."""
 
 import itertools
-import logging
+import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._runtime.internals import has_hooks
-from .call_sites import call_sites, most_sites_in_one_run
-from .methods import used_by_forward
-from .subclass import Recipe, recipe_of, split_sources, subclass, subclass_obstacle
-from .trial_run import Probe, Watcher, sandbox
+from .._runtime.internals import has_call_hooks
+from .call_sites import apply_splits, call_sites, most_sites_in_one_run, read_callers
+from .conversion import Plan, convert, is_replaced, obstacle, plan_of
+from .fusion import Model, check_model, logger, unfuse
+from .methods import methods, used_by_forward
+from .sandbox import sandbox
+from .source import Source
+from .trial_run import Probe, Watcher
 
-logger = logging.getLogger("dyrelu_cuda")
-Model = TypeVar("Model", bound=nn.Module)
+_TOO_SMALL = "the example is so small that its input has one position"
 
 
 class Slot(NamedTuple):
@@ -40,7 +41,7 @@ def replace_activations(
 ) -> Model:
     """Put `new(channels)` in the place of each `old` module that acts on a feature map.
 
-    Runs the model once on `example_input` (a tuple is unpacked) to learn the channel counts.
+    Runs the model on `example_input` (a tuple is unpacked) to learn the channel counts.
     `where(name, module)` narrows the choice. Changes `model` in place and returns it; on an error
     the model is as it was. The logger "dyrelu_cuda" lists what was replaced and what was not.
     """
@@ -51,12 +52,20 @@ def replace_activations(
 
     # Build everything first, so that an error in `new` changes nothing.
     replacements: dict[Probe, nn.Module] = {}
+    too_small = []
     for slot, probes in trials:
         for name, probe in zip(slot.names, probes, strict=True):
             if reason := _obstacle(probe):
                 logger.info("left %s%s: %s", slot.prefix, name, reason)
+                too_small += [slot.prefix + name] if reason == _TOO_SMALL else []
             else:
                 replacements[probe] = _build(new, probe)
+    if too_small:
+        warnings.warn(
+            f"replace_activations left {len(too_small)} activations, from {too_small[0]} on, only "
+            "because their feature maps have one position; pass a larger example_input",
+            stacklevel=2,
+        )
 
     for slot, probes in trials:
         if any(probe in replacements for probe in probes):
@@ -71,14 +80,11 @@ def replace_activations(
 
 
 def _check_arguments(model: nn.Module, new: object, old: tuple[type, ...]) -> None:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    check_model(model)
     if isinstance(new, nn.Module) or not callable(new):
         raise TypeError(f"new must make a module from a channel count, as DyReLUB does; got {new}")
     if not all(isinstance(kind, type) for kind in old):
         raise TypeError(f"old must be a module type or a tuple of them, got {old}")
-    if any(map(nn.parameter.is_lazy, itertools.chain(model.parameters(), model.buffers()))):
-        raise ValueError("the model has lazy modules without weights; run it once first")
     _, *inner = model.modules()
     if not any(isinstance(module, old) for module in inner):
         wanted = " or ".join(kind.__name__ for kind in old)
@@ -98,7 +104,7 @@ def _find_slots(
                 continue
             if where is not None and not where(prefix + name, child):
                 logger.info("left %s%s: `where` excludes it", prefix, name)
-            elif has_hooks(child):
+            elif has_call_hooks(child) or is_replaced(child, "forward"):
                 logger.info("left %s%s: it has hooks", prefix, name)
             elif all(type(child).forward is not kind.forward for kind in old):
                 logger.info("left %s%s: it is a subclass with its own forward", prefix, name)
@@ -111,24 +117,30 @@ def _call_site_names(parent: nn.Module, name: str) -> tuple[str, ...]:
     # A container would run an extra child as one more layer.
     if isinstance(parent, nn.Sequential | nn.ModuleList | nn.ModuleDict):
         return (name,)
-    if subclass_obstacle(parent):
+    if obstacle(parent):
         return (name,)
-    recipe = recipe_of(parent)
-    counts = {
-        s.function: len(call_sites(s.definition, name)) for s in split_sources(recipe, [name])
-    }
+    counts = {s.function: len(call_sites(s.definition, name)) for s in _callers(parent, name)}
     # Another entry point, like YOLO's forward_fuse, must share the one activation that is trained.
-    if sum(counts.get(function, 0) for function in used_by_forward(recipe.base)) <= 1:
+    if sum(counts.get(function, 0) for function in used_by_forward(type(parent))) <= 1:
         return (name,)
     numbered = (f"{name}_{number}" for number in itertools.count(1))
     free = (candidate for candidate in numbered if not hasattr(parent, candidate))
     return (name, *itertools.islice(free, sum(counts.values()) - 1))
 
 
+def _callers(parent: nn.Module, name: str) -> list[Source]:
+    """The methods that may call the child `name`, as earlier replacements have left them."""
+    cls, splits = type(parent), plan_of(parent).splits
+    sources = read_callers(methods(cls).values(), [name, *(names[0] for names in splits)])
+    apply_splits(sources, splits, cls)
+    return sources
+
+
 def _trial_run(model: nn.Module, example_input: Any, slots: list[Slot]) -> list[Trial]:
     watcher = Watcher()
     trials = [(slot, [Probe(slot.activation, watcher) for _ in slot.names]) for slot in slots]
-    with sandbox(model):
+    with sandbox(model, example_input):
+        unfuse(model)  # so that each layer is seen, and each call comes from the model's own code
         for slot, probes in trials:
             _install(slot, probes)
         watcher.run(model, example_input)
@@ -142,24 +154,21 @@ def _merge_alternatives(slot: Slot, probes: list[Probe]) -> Trial:
     """
     reached = [probe for probe in probes if probe.calls]
     if len(reached) == 1 < len(probes):
-        recipe, name = recipe_of(slot.parent), slot.names[0]
-        used = used_by_forward(recipe.base)
-        methods = [s.definition for s in split_sources(recipe, [name]) if s.function in used]
-        if sum(most_sites_in_one_run(method, name) for method in methods) == 1:
+        name, used = slot.names[0], used_by_forward(type(slot.parent))
+        callers = [s.definition for s in _callers(slot.parent, name) if s.function in used]
+        if sum(most_sites_in_one_run(method, name) for method in callers) == 1:
+            reached[0].input_is_edited = any(probe.input_is_edited for probe in probes)
+            reached[0].overwritten_input_is_held = any(p.overwritten_input_is_held for p in probes)
             return slot._replace(names=(name,)), reached
     return slot, probes
 
 
 def _install(slot: Slot, activations: Sequence[nn.Module]) -> None:
     if len(slot.names) > 1:
-        slot.parent.__class__ = subclass(_with_split(recipe_of(slot.parent), slot.names))
+        plan = plan_of(slot.parent)
+        convert(slot.parent, plan._replace(splits=(*plan.splits, slot.names)))
     for name, activation in zip(slot.names, activations, strict=True):
         setattr(slot.parent, name, activation)
-
-
-def _with_split(recipe: Recipe, names: tuple[str, ...]) -> Recipe:
-    still_fused = {(norm, name) for norm, act in recipe.pairs if act == names[0] for name in names}
-    return replace(recipe, splits=(*recipe.splits, names), pairs=recipe.pairs | still_fused)
 
 
 def _obstacle(probe: Probe) -> str | None:
@@ -170,12 +179,12 @@ def _obstacle(probe: Probe) -> str | None:
         return "the model reads its attributes"
     if not calls:
         return "the example input does not reach it in eval mode"
-    if any(call.follows_linear for call in calls):
-        return "it follows Linear or LayerNorm"
+    if any(call.has_features_last for call in calls):
+        return "it follows Linear or LayerNorm, or sees tokens: dimension 1 is not channels"
     if any(not 2 <= len(call.shape) <= 5 for call in calls):
         return "its input is not (N, C) with up to three spatial dimensions"
     if all(call.shape[2:].numel() == 1 for call in calls):
-        return "its input has one position"
+        return _TOO_SMALL if calls[0].is_shrunk else "its input has one position"
     if len({(call.shape[1], call.device) for call in calls}) > 1:
         return "one call site sees several channel counts or devices"
     if len({call.place for call in calls}) > 1:
@@ -190,4 +199,7 @@ def _build(new: Callable[[int], nn.Module], probe: Probe) -> nn.Module:
     module = new(call.shape[1])
     if not isinstance(module, nn.Module):
         raise TypeError(f"new({call.shape[1]}) must return a module, got {type(module).__name__}")
+    # An activation may keep its input for backward, and need not overwrite it, unlike the old one.
+    if probe.overwritten_input_is_held or probe.input_is_edited:
+        convert(module, Plan(input="overwrite" if probe.overwritten_input_is_held else "copy"))
     return module.to(call.device, call.parameter_dtype).train(probe.activation.training)

@@ -22,9 +22,13 @@ class Source:
     # mean what they did. It is never executed.
     statement: ast.stmt
 
+    def copy(self) -> "Source":
+        return Source(self.function, *copy.deepcopy((self.definition, self.statement)))
+
     def compile(self) -> FunctionType:
+        """The edited function. It keeps its file and lines, for tracebacks and debuggers."""
         old = self.function
-        code = _compile([self.statement], like=old.__code__)
+        code = _compile([ast.fix_missing_locations(self.statement)], like=old.__code__)
         assert code is not None
         new = FunctionType(code, old.__globals__, old.__name__, old.__defaults__, old.__closure__)
         new.__kwdefaults__ = old.__kwdefaults__
@@ -35,8 +39,10 @@ class Source:
 
 def read(function: FunctionType) -> Source | None:
     """Return None if the source is missing, or no longer compiles to the running code."""
-    found = _locate(function)
-    return Source(function, *copy.deepcopy(found)) if found else None
+    code = function.__code__
+    linecache.checkcache(code.co_filename)  # the file may have been edited and reloaded
+    found = _locate(code, "".join(linecache.getlines(code.co_filename, function.__globals__)))
+    return Source(function, *found).copy() if found else None
 
 
 def names_used(function: FunctionType) -> set[str]:
@@ -44,10 +50,21 @@ def names_used(function: FunctionType) -> set[str]:
     return {name for code in _nested_code(function.__code__) for name in code.co_names}
 
 
+def self_name(method: ast.FunctionDef) -> str | None:
+    """The name of the first argument, if it means the module throughout the method."""
+    arguments = [*method.args.posonlyargs, *method.args.args]
+    name = arguments[0].arg if arguments else None
+    bindings = sum(
+        (isinstance(node, ast.arg) and node.arg == name)
+        or (isinstance(node, ast.Name) and node.id == name and not isinstance(node.ctx, ast.Load))
+        for node in ast.walk(method)
+    )
+    return name if bindings == 1 else None
+
+
 @functools.lru_cache(maxsize=256)
-def _locate(function: FunctionType) -> tuple[ast.FunctionDef, ast.stmt] | None:
-    code = function.__code__
-    statements = _parse("".join(linecache.getlines(code.co_filename, function.__globals__)))
+def _locate(code: CodeType, text: str) -> tuple[ast.FunctionDef, ast.stmt] | None:
+    statements = _parse(text)
     for statement in statements:
         for node in ast.walk(statement):
             if not (isinstance(node, ast.FunctionDef) and node.name == code.co_name):

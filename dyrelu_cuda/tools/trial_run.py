@@ -1,25 +1,32 @@
-"""Run a model once to see what reaches its activations, and leave no trace of the run."""
+"""Watch a model run: what reaches each activation, and what becomes of that input afterwards."""
 
 import contextlib
 import gc
-import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._runtime.internals import TorchDispatchMode, edit_count
+from ..modules.norms import TORCH_NORMS
+from .sandbox import run_example, tensors_in
 
 _FEATURES_LAST = (F.linear, F.layer_norm, F.rms_norm)
 _CHANNELS_FIRST = (
     *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(F.batch_norm, F.group_norm, F.instance_norm),
 )
-_READS_NO_VALUES = (Tensor.size, Tensor.dim, Tensor.shape.__get__)  # type: ignore[attr-defined]
+# These leave one position however large the example is.
+_GLOBAL_POOLS = (
+    *(F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d),
+    *(F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d),
+    *(Tensor.mean, Tensor.sum, Tensor.amax, torch.mean, torch.sum, torch.amax),
+)
 
 
 class Call(NamedTuple):
@@ -28,7 +35,8 @@ class Call(NamedTuple):
     shape: torch.Size
     device: torch.device
     parameter_dtype: torch.dtype
-    follows_linear: bool
+    has_features_last: bool
+    is_shrunk: bool  # it has one position, but would have more for a larger example
     place: object
 
 
@@ -42,6 +50,8 @@ class Probe(nn.Module):
         self.calls: list[Call] = []
         self.has_other_arguments = False
         self.attribute_is_read = False
+        self.input_is_edited = False
+        self.overwritten_input_is_held = False
         self.overwritten_input_is_read = False
 
     def __getattr__(self, name: str) -> Any:
@@ -54,97 +64,133 @@ class Probe(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         x = args[0] if len(args) == 1 and not kwargs else None
-        if not (isinstance(x, Tensor) and x.is_floating_point()):
+        if not (isinstance(x, Tensor) and x.is_floating_point() and x.layout == torch.strided):
             self.has_other_arguments = True
             return self.activation(*args, **kwargs)
 
-        caller = sys._getframe(1)
-        place = (caller.f_code, caller.f_lasti)
-        follows_linear = self.watcher.follows_linear(x.shape)
-        self.calls.append(Call(x.shape, x.device, _parameter_dtype(x), follows_linear, place))
+        watcher, caller, storage = self.watcher, sys._getframe(1), x.untyped_storage()
+        if not watcher.training:
+            facts = watcher.has_features_last(x.shape), storage in watcher.shrunk
+            place = (caller.f_code, caller.f_lasti)
+            self.calls.append(Call(x.shape, x.device, _parameter_dtype(x), *facts, place))
+        edits = edit_count(x)
         y = self.activation(x)
-        if y is x and getattr(self.activation, "inplace", False):
-            # From here on the model needs only the copy, unless it relies on the overwriting.
-            y = x.clone()
-            self.watcher.overwritten[x.untyped_storage()] = self
+        if edit_count(x) == edits:
+            watcher.inputs.setdefault(storage, []).append(self)
+            return y
+        # From here on the model needs only the copy, unless it relies on the overwriting.
+        y = y.clone()
+        watcher.overwritten.probes[storage] = self
         return y
 
     __call__ = forward  # no frames of torch's between us and the caller
 
 
 class Watcher(TorchFunctionMode):
-    """Sees each torch call: which layers made which shapes, and who reads overwritten memory."""
+    """Sees each torch call: which layers made which shapes, and who uses an activation's input."""
 
     def __init__(self) -> None:
         super().__init__()
+        self.training = False
         self.layer_outputs: list[tuple[torch.Size, bool]] = []
-        self.overwritten: WeakKeyDictionary[torch.UntypedStorage, Probe] = WeakKeyDictionary()
+        self.shrunk: WeakSet[UntypedStorage] = WeakSet()
+        self.inputs: WeakKeyDictionary[UntypedStorage, list[Probe]] = WeakKeyDictionary()
+        self.overwritten = _OverwrittenInputs()
+
+    def run(self, model: nn.Module, example_input: Any) -> None:
+        """Run the model in eval mode, and again for the branches that only training takes."""
+        self._run_once(model, example_input)
+        for probe in self.overwritten.read:
+            probe.overwritten_input_is_read = True
+        self.training = True
+        # Many models need more to train than to predict, such as targets.
+        with contextlib.suppress(Exception):
+            self._run_once(model, example_input)
+
+    def has_features_last(self, shape: torch.Size) -> bool:
+        """Whether the last layer that could have made this shape has its features at the end."""
+        for made, features_last in reversed(self.layer_outputs):
+            if made[:-1] == shape[:-1]:
+                return features_last
+            if made.numel() == shape.numel():
+                # Such as tokens that were flattened or transposed for a BatchNorm1d, and back.
+                rearranged = len(made) != len(shape) or sorted(made) == sorted(shape)
+                moved = made[:2] != shape[:2] and made[1:2] == shape[-1:] and len(shape) > 2
+                return features_last or (rearranged and moved)
+        return False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        if func not in _READS_NO_VALUES:
-            self._note_reads((args, kwargs))
+        operands = _dense_tensors((args, kwargs))
+        watched = [(t, edit_count(t)) for t in operands if t.untyped_storage() in self.inputs]
+
         result = func(*args, **(kwargs or {}))
+
+        for tensor, edits in watched:
+            for probe in self.inputs[tensor.untyped_storage()]:
+                probe.input_is_edited |= edit_count(tensor) != edits
         if func in _FEATURES_LAST or func in _CHANNELS_FIRST:
             self.layer_outputs.append((result.shape, func in _FEATURES_LAST))
+        if (
+            _has_one_position(result)
+            and func not in _GLOBAL_POOLS
+            and self._shrinks(func, operands)
+        ):
+            self.shrunk.add(result.untyped_storage())
         return result
 
-    def _note_reads(self, values: Any) -> None:
-        for tensor in _tensors(values):
-            if tensor.layout == torch.strided and tensor.untyped_storage() in self.overwritten:
-                self.overwritten[tensor.untyped_storage()].overwritten_input_is_read = True
+    def _shrinks(self, func: Callable[..., Any], operands: list[Tensor]) -> bool:
+        if any(tensor.untyped_storage() in self.shrunk for tensor in operands):
+            return True
+        is_window = func in _CHANNELS_FIRST or "pool" in getattr(func, "__name__", "")
+        return is_window and not _has_one_position(operands[0])
 
-    def follows_linear(self, shape: torch.Size) -> bool:
-        """Whether the last layer that could have made this shape keeps its features last."""
-        for made, features_last in reversed(self.layer_outputs):
-            if made[:-1] == shape[:-1] or made.numel() == shape.numel():
-                return features_last
-        return False
-
-    def run(self, model: nn.Module, example_input: Any) -> None:
-        arguments = example_input if isinstance(example_input, tuple) else (example_input,)
-        tensors = [*_tensors(arguments), *model.parameters()]
-        with _same_random_state({tensor.device for tensor in tensors}), torch.no_grad(), self:
-            output = model(*tree_map_only(Tensor, Tensor.clone, arguments))
-        # Memory that outlives the run is in the output or an attribute, where anyone can read it.
-        if self.overwritten:
-            gc.collect()
-        for probe in self.overwritten.values():
-            probe.overwritten_input_is_read = True
+    def _run_once(self, model: nn.Module, example_input: Any) -> None:
+        # Not train(): an overridden one may do things that cannot be undone. Norms stay in eval
+        # mode, where they accept any batch and need no other rank.
+        for module in model.modules():
+            module.training = self.training and not isinstance(module, TORCH_NORMS)
+        with torch.no_grad(), self, self.overwritten:
+            output = run_example(model, example_input)
+        self.overwritten.finish()
         del output
 
 
-@contextlib.contextmanager
-def sandbox(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode, and afterwards undo changes to classes, attributes, buffers."""
-    with contextlib.ExitStack() as undo:
-        for module in list(model.modules()):
-            # Not eval(): an overridden train() may do things that cannot be undone.
-            undo.callback(setattr, module, "training", module.training)
-            if not isinstance(module, torch.jit.ScriptModule):
-                undo.callback(_restore, module, type(module), dict(vars(module)))
-                module._modules = dict(module._modules)
-                module._buffers = tree_map_only(Tensor, Tensor.clone, module._buffers)
-            module.training = False
-        yield
+class _OverwrittenInputs(TorchDispatchMode):
+    """Follows the memory that activations have overwritten. It sees inside TorchScript too."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.probes: WeakKeyDictionary[UntypedStorage, Probe] = WeakKeyDictionary()
+        self.read: set[Probe] = set()
+
+    def __torch_dispatch__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        # Memory that is still there at the next operation is held by some variable.
+        for probe in self.probes.values():
+            probe.overwritten_input_is_held = True
+        storages = (tensor.untyped_storage() for tensor in _dense_tensors((args, kwargs)))
+        self.read.update(self.probes[storage] for storage in storages if storage in self.probes)
+        return func(*args, **(kwargs or {}))
+
+    def finish(self) -> None:
+        """Memory that outlives a run is in its output or an attribute, where anyone can read it."""
+        if self.probes:
+            gc.collect()
+        for probe in self.probes.values():
+            probe.overwritten_input_is_held = True
+            self.read.add(probe)
 
 
-def _restore(module: nn.Module, cls: type[nn.Module], attributes: dict[str, Any]) -> None:
-    module.__class__ = cls
-    vars(module).clear()
-    vars(module).update(attributes)
+def _dense_tensors(values: Any) -> list[Tensor]:
+    return [tensor for tensor in tensors_in(values) if tensor.layout == torch.strided]
 
 
-@contextlib.contextmanager
-def _same_random_state(devices: set[torch.device]) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        undo.callback(random.setstate, random.getstate())
-        undo.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in devices:
-            if device.type not in ("cpu", "meta"):
-                undo.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        yield
+def _has_one_position(value: Any) -> bool:
+    is_map = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+    return is_map and value.dim() > 2 and value.shape[2:].numel() == 1
 
 
 def _parameter_dtype(x: Tensor) -> torch.dtype:
@@ -152,7 +198,3 @@ def _parameter_dtype(x: Tensor) -> torch.dtype:
     kind = x.device.type
     autocast = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.promote_types(x.dtype, torch.float32) if autocast else x.dtype
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    return [value for value in tree_leaves(values) if isinstance(value, Tensor)]
