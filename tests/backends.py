@@ -56,16 +56,16 @@ def sanitize_every_build():
     """Makes the whole process use ops and CPU kernels that were built with ASan and UBSan."""
     os.environ.pop("LD_PRELOAD")  # or the compilers would run under ASan too, at half their speed
 
-    def sanitized(make_recipe):
+    def sanitized(make_recipe, optimisation):
         def make(*arguments):
             recipe = make_recipe(*arguments)
-            flags = (*recipe.flags, "-O1", *SANITIZE)
+            flags = (*recipe.flags, optimisation, *SANITIZE)
             return replace(recipe, flags=flags, link_flags=recipe.link_flags + SANITIZE)
 
         return make
 
-    loader.core_recipe = sanitized(loader.core_recipe)
-    loader.library_recipe = sanitized(loader.library_recipe)
+    loader.core_recipe = sanitized(loader.core_recipe, "-O1")
+    loader.library_recipe = sanitized(loader.library_recipe, "-O0")  # -O1 doubles the build
 
 
 class Intercepted:
