@@ -55,15 +55,15 @@ WITHOUT_CONSTANTS = {
 
 def bind(name: str, *values: Any) -> tuple[Pointwise, Tensors]:
     """The op and its tensors, for these values of the named activation's parameters."""
-    if not values:
-        return WITHOUT_CONSTANTS[name], ()
-    if len(values) == 1:
-        return bind_one(name, values[0])
-    constants = tuple(
-        None if isinstance(value, Tensor) else check.number(parameter, value)
-        for parameter, value in zip(BY_NAME[name].parameters, values, strict=True)
-    )
-    return Pointwise(name, constants), tuple(v for v in values if isinstance(v, Tensor))
+    constants: list[float | None] = []
+    tensors = []
+    for parameter, value in zip(BY_NAME[name].parameters, values, strict=True):
+        if type(value) is not float and isinstance(value, Tensor):
+            constants.append(None)
+            tensors.append(value)
+        else:
+            constants.append(check.number(parameter, value))
+    return Pointwise(name, tuple(constants)), tuple(tensors)
 
 
 def bind_one(name: str, value: float | Tensor) -> tuple[Pointwise, Tensors]:

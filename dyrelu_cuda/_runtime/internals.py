@@ -97,11 +97,12 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Tenso
 
 
 def has_call_hooks(module: nn.Module) -> bool:
+    state = module.__dict__
     return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
     )
 
 
@@ -112,14 +113,14 @@ def has_hooks(module: nn.Module) -> bool:
 
 def calls_forward_only(module: nn.Module) -> bool:
     """Whether `module(...)` does nothing but call `module.forward(...)`."""
-    kind = type(module)
+    kind, state = type(module), module.__dict__  # A module's attributes are slower to read.
     return (
         kind.__call__ is _MODULE_CALL
         and kind._call_impl is _MODULE_CALL_IMPL
         and module._compiled_call_impl is None
         # As has_call_hooks(), without the time of a call.
-        and not (module._forward_hooks or module._forward_pre_hooks)
-        and not (module._backward_hooks or module._backward_pre_hooks)
+        and not (state["_forward_hooks"] or state["_forward_pre_hooks"])
+        and not (state["_backward_hooks"] or state["_backward_pre_hooks"])
         and not (torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks)
         and not (torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks)
     )
@@ -142,6 +143,16 @@ def attribute(module: nn.Module, name: str) -> Any:
         if name in state["_buffers"]:
             return state["_buffers"][name]
     return getattr(module, name)
+
+
+def weight_and_bias(module: nn.Module) -> tuple[Any, Any]:
+    """As two calls of `attribute`, in half the time."""
+    state = module.__dict__
+    own = state["_parameters"]
+    is_usual = "weight" in own and "bias" in own and "weight" not in state and "bias" not in state
+    if is_usual and Module.__getattr__ is _MODULE_GETATTR:
+        return own["weight"], own["bias"]
+    return module.weight, module.bias
 
 
 _MODULE_GETATTR = Module.__getattr__

@@ -23,10 +23,18 @@ def module_of(row: Activation) -> type[nn.Module] | None:
 
 
 def binder(name: str, attributes: tuple[str, ...]) -> Binder:
+    """For a module that holds the named activation's parameters in these attributes."""
+
+    def bind_none(_: nn.Module) -> tuple[Op, Tensors]:
+        return pointwise.WITHOUT_CONSTANTS[name], ()
+
+    def bind_one(module: nn.Module) -> tuple[Op, Tensors]:
+        return pointwise.bind_one(name, attribute(module, attributes[0]))
+
     def bind(module: nn.Module) -> tuple[Op, Tensors]:
         return pointwise.bind(name, *[attribute(module, each) for each in attributes])
 
-    return bind
+    return {0: bind_none, 1: bind_one}.get(len(attributes), bind)
 
 
 def _bind_max_affine(_: MaxAffine, *arguments: Any) -> tuple[Op, Tensors]:

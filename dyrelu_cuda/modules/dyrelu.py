@@ -10,7 +10,7 @@ from .. import _defaults as default
 from .. import functional, reference
 from .._ops import checks as check
 from .._ops import dyrelu, max_affine
-from .._runtime.internals import attribute, children, has_hooks, is_subclass
+from .._runtime.internals import attribute, children, has_hooks, is_subclass, weight_and_bias
 from .._runtime.patches import is_patched
 
 
@@ -89,14 +89,9 @@ class _DyReLU(nn.Module):
         return not is_patched(nn.Linear)
 
     def _bind(self) -> tuple[dyrelu.DyReLU, tuple[Any, ...]]:
-        fc1, fc2, *score = self._layers()
-        return self._op, (
-            attribute(fc1, "weight"),
-            attribute(fc1, "bias"),
-            attribute(fc2, "weight"),
-            attribute(fc2, "bias"),
-            attribute(score[0], "weight") if score else None,
-        )
+        layers = self._layers()
+        attention = attribute(layers[2], "weight") if len(layers) == 3 else None
+        return self._op, weight_and_bias(layers[0]) + weight_and_bias(layers[1]) + (attention,)
 
     def _layers(self) -> tuple[Any, ...]:
         layers = children(self)

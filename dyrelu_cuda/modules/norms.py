@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from .._ops.norm import Norm, NormOptions
 from .._ops.ranks import Ranks, ranks_of
-from .._runtime.internals import attribute
+from .._runtime.internals import attribute, weight_and_bias
 
 # Gives the norm, and x in the dtype of the module's output. It gives None for a call that only the
 # module itself can make, or refuse in its own words.
@@ -37,7 +37,7 @@ def _read_batch_norm(
             return None
         momentum = 1.0 / (float(batches) + 1.0)
     options = NormOptions(0, training or mean is None, bn.eps, ranks)
-    weight, bias = attribute(bn, "weight"), attribute(bn, "bias")
+    weight, bias = weight_and_bias(bn)
     return Norm(options, weight, bias, mean, variance, batches, momentum or 0.0), x
 
 
@@ -68,7 +68,7 @@ def _read_group_norm(norm: nn.GroupNorm, x: Tensor) -> tuple[Norm, Tensor] | Non
     if not x.is_cpu and x.dtype in _HALF_TYPES and _is_autocast_enabled(x):
         x = x.float()  # As autocast does for a GroupNorm on an accelerator.
     options = NormOptions(norm.num_groups, True, norm.eps, None)
-    return Norm(options, attribute(norm, "weight"), attribute(norm, "bias")), x
+    return Norm(options, *weight_and_bias(norm)), x
 
 
 def _is_autocast_enabled(x: Tensor) -> bool:

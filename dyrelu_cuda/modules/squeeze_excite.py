@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
 from .._ops.squeeze_excite import SqueezeExcite
-from .._runtime.internals import attribute, children, is_observed, is_subclass
+from .._runtime.internals import children, is_observed, is_subclass, weight_and_bias
 from .._runtime.patches import is_patched, runs_as_shipped
 from .._runtime.router import run
 
@@ -83,7 +83,7 @@ def try_fused(module: Any, x: Tensor) -> Tensor | None:
         return None
     names, parts = _CLASSES[_name_of(type(module))], children(module)
     fc1, fc2 = parts[names.fc1], parts[names.fc2]
-    weights = tuple(attribute(fc, name) for fc in (fc1, fc2) for name in ("weight", "bias"))
+    weights = weight_and_bias(fc1) + weight_and_bias(fc2)
     if weights[0].dtype != x.dtype and not _autocast_keeps(x):
         return None
     activation = _ACTIVATIONS[_name_of(type(parts[names.activation]))]
