@@ -23,7 +23,7 @@ KERNEL_WINS_FROM = {
         "swish": 2**20,
         "silu": 2**20,
         "lisht": 2**20,
-        "squeeze_excite": 2**20,
+        "squeeze_excite": 2**22,
         "norm": 2**20,
     }
 }

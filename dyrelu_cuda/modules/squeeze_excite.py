@@ -8,7 +8,7 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
 from .._ops.squeeze_excite import SqueezeExcite
-from .._runtime.internals import children, is_observed, is_subclass, weight_and_bias
+from .._runtime.internals import attribute, children, is_observed, is_subclass, weight_and_bias
 from .._runtime.patches import is_patched, runs_as_shipped
 from .._runtime.router import run
 
