@@ -11,6 +11,7 @@ from torch import nn
 
 from dyrelu_cuda import loader
 from dyrelu_cuda._ops import activations, pointwise
+from dyrelu_cuda._runtime import patches
 from dyrelu_cuda._runtime.router import run
 from dyrelu_cuda.modules import binding
 from dyrelu_cuda.reference import per_channel
@@ -38,6 +39,7 @@ def _in_the_table(monkeypatch):
     row = activations.Activation("quadratic", "Quadratic", quadratic, ("a", "b", "c"))
     monkeypatch.setitem(activations.BY_NAME, row.name, row)
     monkeypatch.setitem(binding.BINDERS, Quadratic, binding.binder(row.name, row.parameters))
+    monkeypatch.setitem(patches._watched, Quadratic, ())  # as a module of the package would be
     make_recipe = loader.library_recipe
 
     def with_header(*key):
