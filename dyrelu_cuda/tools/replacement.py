@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from .._runtime.internals import has_call_hooks
+from .._runtime.internals import children, has_call_hooks
 from .call_sites import apply_splits, call_sites, most_sites_in_one_run, read_callers
 from .conversion import Plan, convert, is_replaced, obstacle, plan_of
 from .fusion import Model, check_model, logger, unfuse
@@ -88,7 +88,7 @@ def _check_arguments(model: nn.Module, new: object, old: tuple[type, ...]) -> No
     _, *inner = model.modules()
     if not any(isinstance(module, old) for module in inner):
         wanted = " or ".join(kind.__name__ for kind in old)
-        found = sorted({type(module).__name__ for module in inner if not module._modules})
+        found = sorted({type(module).__name__ for module in inner if not children(module)})
         raise ValueError(f"the model holds no {wanted}; pass as `old` one of its types: {found}")
 
 
@@ -99,7 +99,7 @@ def _find_slots(
     for path, parent in model.named_modules():
         prefix = f"{path}." if path else ""
         # Not named_children(), which lists a module that fills two attributes only once.
-        for name, child in parent._modules.items():
+        for name, child in children(parent).items():
             if not isinstance(child, old):
                 continue
             if where is not None and not where(prefix + name, child):

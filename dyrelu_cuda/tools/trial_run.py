@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, UntypedStorage, nn
 from torch.overrides import TorchFunctionMode
 
-from .._runtime.internals import TorchDispatchMode, edit_count
+from .._runtime.internals import TorchDispatchMode, children, edit_count
 from ..modules.norms import TORCH_NORMS
 from .sandbox import run_example, tensors_in
 
@@ -45,7 +45,7 @@ class Probe(nn.Module):
 
     def __init__(self, activation: nn.Module, watcher: "Watcher") -> None:
         super().__init__()
-        self._modules["activation"] = activation
+        children(self)["activation"] = activation
         self.watcher = watcher
         self.calls: list[Call] = []
         self.has_other_arguments = False
@@ -55,7 +55,7 @@ class Probe(nn.Module):
         self.overwritten_input_is_read = False
 
     def __getattr__(self, name: str) -> Any:
-        activation = self._modules["activation"]
+        activation = children(self)["activation"]
         if name == "activation":
             return activation
         value = getattr(activation, name)
