@@ -34,7 +34,7 @@ class NormOptions:
         Not F.batch_norm, whose CPU gradient is wrong for some strides in dimensions of size 1.
         """
         planes = statistics[:, 0]
-        if self.ranks:
+        if self.ranks is not None:
             known = (planes[index] for index in (_MEAN, _MEAN_ERROR, _INVERSE_STD, _COUNT))
             y = normalise_over_ranks(x, self.ranks, *known)
         elif not self.from_input:
@@ -72,7 +72,7 @@ class Norm:
             raise ValueError(
                 f"x must have a multiple of {options.groups} channels, got shape {tuple(x.shape)}"
             )
-        over_own_batch = options.from_input and not options.groups and not options.ranks
+        over_own_batch = options.from_input and not options.groups and options.ranks is None
         if over_own_batch and x.numel() == x.shape[1]:
             raise ValueError(
                 f"Expected more than 1 value per channel when training, got input size {x.shape}"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.nn import Module
 from torch.nn.modules import module as torch_module
@@ -48,6 +48,18 @@ def constant_when_compiled(function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without the second that importing Dynamo takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Dynamo must run this: where torch 2.11 traces the flag, `torch.compile` too reads True."""
+    return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
+def qualified_name(kind: type) -> str:
+    """Dynamo must run this: in torch 2.11 it cannot trace `__module__` of every class."""
+    return f"{kind.__module__}.{kind.__name__}"
 
 
 def only_inlined(function: Function) -> Function:

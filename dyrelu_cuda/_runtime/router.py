@@ -27,7 +27,8 @@ def run(
         from . import compiled  # Not at the top: it imports Dynamo, which takes a second.
 
         _check(x, op, tensors, norm)
-        if norm and norm.options.ranks:  # A graph has to see the collectives, to order its own.
+        # A graph has to see the collectives, to order its own.
+        if norm and norm.options.ranks is not None:
             return synchronised_reference(x, op, tensors, norm, residual)[0]
         y = compiled.try_kernel(x, op, tensors, norm, residual)
         return op.reference(x, *tensors) if y is None and norm is None else y
@@ -50,7 +51,7 @@ def run(
         _check(x, op, tensors, norm)
         if norm is None:
             return op.reference(x, *tensors)
-        if not norm.options.ranks:
+        if norm.options.ranks is None:
             return None
         if not plain:
             return synchronised_reference(x, op, tensors, norm, residual)[0]

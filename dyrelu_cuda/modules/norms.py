@@ -10,7 +10,7 @@ from torch.compiler import is_compiling
 
 from .._ops.norm import Norm, NormOptions
 from .._ops.ranks import Ranks, ranks_of
-from .._runtime.internals import attribute, weight_and_bias
+from .._runtime.internals import attribute, qualified_name, weight_and_bias
 
 # Gives the norm, and x in the dtype of the module's output. It gives None for a call that only the
 # module itself can make, or refuse in its own words.
@@ -18,7 +18,7 @@ Reader = Callable[[Any, Tensor], tuple[Norm, Tensor] | None]
 
 
 def reader_for(kind: type) -> Reader | None:
-    return _READERS.get(kind) or _FOREIGN_READERS.get(f"{kind.__module__}.{kind.__name__}")
+    return _READERS.get(kind) or _FOREIGN_READERS.get(qualified_name(kind))
 
 
 def _read_batch_norm(
@@ -33,7 +33,7 @@ def _read_batch_norm(
         batches = attribute(bn, "num_batches_tracked") if training else None
     momentum = bn.momentum
     if momentum is None and batches is not None:
-        if not ranks and (is_compiling() or not (batches.is_cpu or batches.is_cuda)):
+        if ranks is None and (is_compiling() or not (batches.is_cpu or batches.is_cuda)):
             return None
         momentum = 1.0 / (float(batches) + 1.0)
     options = NormOptions(0, training or mean is None, bn.eps, ranks)

@@ -8,7 +8,14 @@ from torch.compiler import is_compiling
 from torch.jit import is_tracing
 
 from .._ops.squeeze_excite import SqueezeExcite
-from .._runtime.internals import attribute, children, is_observed, is_subclass, weight_and_bias
+from .._runtime.internals import (
+    attribute,
+    children,
+    is_observed,
+    is_subclass,
+    qualified_name,
+    weight_and_bias,
+)
 from .._runtime.patches import is_patched, runs_as_shipped
 from .._runtime.router import run
 
@@ -51,12 +58,12 @@ _OPS = {
 
 
 def is_squeeze_excite(kind: type) -> bool:
-    return _name_of(kind) in _CLASSES
+    return qualified_name(kind) in _CLASSES
 
 
 def obstacle(module: Any) -> str | None:
     """Why the kernels cannot stand in for this module's `forward` now, or None if they can."""
-    names, parts = _CLASSES[_name_of(type(module))], children(module)
+    names, parts = _CLASSES[qualified_name(type(module))], children(module)
     used = [parts.get(name) for name in names if name]
     if is_patched(type(module)):
         return "its class is patched"
@@ -64,9 +71,9 @@ def obstacle(module: Any) -> str | None:
         return "one of its layers has hooks, is patched, or is no module"
     if not (_is_pointwise(parts[names.fc1]) and _is_pointwise(parts[names.fc2])):
         return "its layers are not plain 1×1 convolutions"
-    if _name_of(type(parts[names.activation])) not in _ACTIVATIONS:
+    if qualified_name(type(parts[names.activation])) not in _ACTIVATIONS:
         return "its hidden activation is not ReLU or SiLU"
-    if _name_of(type(parts[names.gate])) not in _GATES:
+    if qualified_name(type(parts[names.gate])) not in _GATES:
         return "its gate is not a sigmoid or a hard sigmoid"
     if names.norm and type(parts[names.norm]) is not nn.Identity:
         return "it has a norm"
@@ -81,13 +88,13 @@ def try_fused(module: Any, x: Tensor) -> Tensor | None:
         return None
     if not is_compiling() and is_observed():  # It would see the reference, not the module's layers.
         return None
-    names, parts = _CLASSES[_name_of(type(module))], children(module)
+    names, parts = _CLASSES[qualified_name(type(module))], children(module)
     fc1, fc2 = parts[names.fc1], parts[names.fc2]
     weights = weight_and_bias(fc1) + weight_and_bias(fc2)
     if weights[0].dtype != x.dtype and not _autocast_keeps(x):
         return None
-    activation = _ACTIVATIONS[_name_of(type(parts[names.activation]))]
-    return run(x, _OPS[activation, _GATES[_name_of(type(parts[names.gate]))]], weights)
+    activation = _ACTIVATIONS[qualified_name(type(parts[names.activation]))]
+    return run(x, _OPS[activation, _GATES[qualified_name(type(parts[names.gate]))]], weights)
 
 
 def _autocast_keeps(x: Tensor) -> bool:
@@ -112,7 +119,3 @@ def _is_pointwise(conv: Any) -> bool:
 
 def _is_mean(pool: Any) -> bool:
     return type(pool) is nn.AdaptiveAvgPool2d and pool.output_size in (1, (1, 1))
-
-
-def _name_of(kind: type) -> str:
-    return f"{kind.__module__}.{kind.__name__}"

@@ -104,7 +104,9 @@ class Run:
     def attribute(self, owner: Any, name: str) -> Any:
         """`owner.name`, for `call`. Dynamo cannot tell the type of a method such as `x.view`."""
         callee = getattr(owner, name)
-        return callee if isinstance(owner, nn.Module | ModuleType) else partial(callee)
+        # Nor, in torch 2.11, that of the class in `Function.apply`.
+        is_known = name != "apply" and isinstance(owner, nn.Module | ModuleType)
+        return callee if is_known else partial(callee)
 
     @only_inlined
     def call(self, callee: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
