@@ -55,6 +55,7 @@ def load_emulator():
 def sanitize_every_build():
     """Makes the whole process use ops and CPU kernels that were built with ASan and UBSan."""
     os.environ.pop("LD_PRELOAD")  # or the compilers would run under ASan too, at half their speed
+    os.environ["ASAN_OPTIONS"] += ":verify_asan_link_order=0"  # a build ends by loading its result
 
     def sanitized(make_recipe, optimisation):
         def make(*arguments):
