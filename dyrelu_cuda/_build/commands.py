@@ -9,6 +9,8 @@ import sysconfig
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+
 from .architectures import gencode_flags
 from .errors import KernelsUnavailableError
 from .process import Command
@@ -16,6 +18,8 @@ from .recipe import Recipe
 from .toolkit import GLIBC_FLAGS, find_toolkit, nvcc_command, nvcc_of, supported_capabilities
 
 _WORKER = Path(__file__).with_name("worker.py")
+# A CPU without instructions for float16 converts it with torch's header-only c10::Half.
+_TORCH_HEADERS = Path(torch.__file__).with_name("include")
 _LIBRARY_FLAGS = ("-std=c++17", "-shared")
 # The shared runtime is the one that torch has loaded. No kernel needs the device linker or the
 # device runtime, which nvcc does not find in pip's toolkit.
@@ -39,7 +43,7 @@ def _library_command(recipe: Recipe, compiler: list[str], nvcc_flags: list[str])
         program = [*nvcc_command(find_toolkit()), *_NVCC_LINK_FLAGS]
         flags = [*nvcc_flags, *(f"-Xcompiler={flag}" for flag in host_flags)]
     else:
-        program, flags = compiler, host_flags
+        program, flags = compiler, [*host_flags, f"-I{_TORCH_HEADERS}"]
     includes = [f"-I{path.absolute()}" for path in recipe.include_dirs]
     sources = [path.absolute() for path in recipe.sources]
     linking = [*recipe.link_flags, "-o", f"{recipe.name}.so"]
