@@ -1,7 +1,10 @@
 // Every tuned number of the CPU back end. `python -m benchmarks.tune` tries other values.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+
+#include "cpu/simd.h"
 
 namespace dyrelu::cpu {
 
@@ -26,7 +29,7 @@ constexpr int64_t kProductStepsPerThread = 1024;
 constexpr int64_t kEpilogueSteps = 16;  // what a product tile's epilogue counts for
 
 // The largest tiles. They bound the loops' buffers, and how many terms a lane adds in a row.
-constexpr int kMaxPlanarPositions = 4096;
+constexpr int kMaxPlanarPositions = std::min(4096, 512 * kLanes<float>);
 constexpr int kMaxInterleavedChannels = 1024;
 constexpr int kMaxInterleavedPositions = 256;
 // A planar tile that sums over channels writes its own part of those sums, so it takes many rows.
