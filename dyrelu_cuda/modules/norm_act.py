@@ -16,7 +16,7 @@ from .dyrelu import _DyReLU
 from .max_affine import MaxAffine
 from .norms import TORCH_NORMS, reader_for
 
-_IDENTITY = nn.Identity()
+IDENTITY = nn.Identity()
 watch([*BINDERS, *TORCH_NORMS, nn.Linear])
 
 
@@ -108,7 +108,7 @@ def norm_act(norm: Any, act: Any, x: Tensor, *args: Any, residual: Any = None) -
             return y
         _check_addition(x, residual)
         if residual is not None or not whole:
-            u = try_fused(norm, _IDENTITY, x)
+            u = try_fused(norm, IDENTITY, x)
     u = norm(x) if u is None else u
     return act(u if residual is None else _add_if_given(u, residual), *args)
 
@@ -132,7 +132,7 @@ def try_fused(
     if found is None:
         return None
     stage, x = found
-    if residual is not None and not _is_like(residual, x):
+    if residual is not None and not is_like(residual, x):
         return None
     op, tensors = BINDERS[type(act)](act, *args)
     if op.takes_norm(tensors):
@@ -142,7 +142,8 @@ def try_fused(
     return None if u is None else run(u, op, tensors)
 
 
-def _is_like(residual: Any, x: Tensor) -> bool:
+def is_like(residual: Any, x: Tensor) -> bool:
+    """Whether the kernels can add it to x as it is."""
     return (
         isinstance(residual, Tensor)
         and residual.dtype == x.dtype

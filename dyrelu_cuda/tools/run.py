@@ -18,13 +18,11 @@ from torch import Tensor, nn
 from .._runtime.internals import only_inlined
 from .._runtime.patches import runs_as_shipped
 from ..modules.binding import BINDERS
-from ..modules.norm_act import activation_obstacle, try_fused
+from ..modules.norm_act import IDENTITY, activation_obstacle, is_like, try_fused
 from ..modules.norms import TORCH_NORMS, reader_for
 from . import layers
 from .lone_activations import try_lone
 from .override import lazy_method
-
-_IDENTITY = nn.Identity()
 
 
 class Pending:
@@ -46,12 +44,12 @@ class Pending:
         norm, x, residual = self.norm, self.x, self.residual
         self.x = self.residual = y = None
         if _gains_without_activation(norm, x):
-            self.value = unless_refused(try_fused, norm, _IDENTITY, x, (), residual, self.kind)
+            self.value = unless_refused(try_fused, norm, IDENTITY, x, (), residual, self.kind)
             if self.value is not None:
                 return
         if isinstance(norm, nn.SyncBatchNorm):
             # Another rank may fuse this chain, and our collectives are not those of torch's module.
-            y = unless_refused(try_fused, norm, _IDENTITY, x, (), None, self.kind)
+            y = unless_refused(try_fused, norm, IDENTITY, x, (), None, self.kind)
         if y is None:
             y = self.kind.forward(norm, x) if self.kind else norm(x)
         self.value = y if residual is None else self.add(y, residual)
@@ -211,7 +209,7 @@ class Run:
         if earlier is None:
             pending.residual, pending.add = term, add
             pending.residual_may_change = not is_private and self._may_change(term)
-        elif _is_alike(term, earlier) and _is_alike(term, pending.x):
+        elif is_like(term, earlier) and is_like(term, pending.x):
             pending.residual, pending.residual_may_change = earlier + term, False
         else:
             return False
@@ -237,10 +235,6 @@ def _gains_without_activation(norm: nn.Module, x: Tensor) -> bool:
     """Whether our op should run a norm alone. In training it could keep more than torch's."""
     is_inference = x.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
     return is_inference and layers.input_obstacle(norm, x) is None
-
-
-def _is_alike(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and a.shape == b.shape
 
 
 def _keeps_tensors() -> bool:
