@@ -12,6 +12,8 @@ import pytest
 from emulator import H100_MULTIPROCESSORS, Emulator
 
 from dyrelu_cuda import loader
+from dyrelu_cuda._build import builder
+from dyrelu_cuda._build.commands import compile_command
 from dyrelu_cuda._build.recipe import CSRC
 from dyrelu_cuda._build.toolkit import find_toolkit
 from dyrelu_cuda._runtime import router
@@ -54,8 +56,16 @@ def load_emulator():
 
 def sanitize_every_build():
     """Makes the whole process use ops and CPU kernels that were built with ASan and UBSan."""
-    os.environ.pop("LD_PRELOAD")  # or the compilers would run under ASan too, at half their speed
-    os.environ["ASAN_OPTIONS"] += ":verify_asan_link_order=0"  # a build ends by loading its result
+    preload = {"LD_PRELOAD": os.environ.pop("LD_PRELOAD")}  # ASan slows g++, and crashes nvcc
+
+    def command_for(recipe, folder):
+        # An extension's build ends by loading its result, which aborts without ASan's allocator.
+        command = compile_command(recipe, folder)
+        return (
+            replace(command, variables=command.variables | preload)
+            if recipe.is_extension
+            else command
+        )
 
     def sanitized(make_recipe, optimisation):
         def make(*arguments):
@@ -65,6 +75,7 @@ def sanitize_every_build():
 
         return make
 
+    builder.compile_command = command_for
     loader.core_recipe = sanitized(loader.core_recipe, "-O1")
     loader.library_recipe = sanitized(loader.library_recipe, "-O0")  # -O1 doubles the build
 
