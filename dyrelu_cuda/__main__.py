@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import functional, loader, modules
-from ._ops.activations import ACTIVATIONS
+from ._ops.activations import ACTIVATIONS, DYNAMIC_FORM_FUNCTORS
 from .modules.binding import module_of
 
 _SHAPE = (4, 24, 7, 7)
@@ -51,6 +51,8 @@ def _layers() -> Iterator[tuple[str, nn.Module]]:
     yield "squeeze_excite", _SqueezeExcite(channels)
     for sized in (modules.DyReLUA, modules.DyReLUB, modules.DyReLUC):
         yield sized.__name__, sized(channels)
+    for base in DYNAMIC_FORM_FUNCTORS:
+        yield f"DyReLUB, base {base}", modules.DyReLUB(channels, base=base)
     yield "Swish, learnable", modules.Swish(learnable=True, channels=channels)
     after_norm: list[nn.Module] = [modules.DyReLUB(channels)]
     for row in ACTIVATIONS:

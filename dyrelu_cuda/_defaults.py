@@ -3,6 +3,7 @@
 BETA = 1.0
 
 # DY-ReLU's, as in the paper.
+BASE = "relu"
 GATE = "sigmoid"
 INIT_SLOPES = (1.0, 0.0)
 INIT_INTERCEPTS = (0.0, 0.0)

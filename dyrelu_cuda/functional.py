@@ -22,17 +22,24 @@ __all__ = reference.__all__
 
 
 def max_affine(
-    x: Tensor, slopes: Tensor, intercepts: Tensor | None = None, attention: Tensor | None = None
+    x: Tensor,
+    slopes: Tensor,
+    intercepts: Tensor | None = None,
+    attention: Tensor | None = None,
+    *,
+    base: str = default.BASE,
 ) -> Tensor:
     """`attention[n, 0, s] * max_k(slopes[n, c, k] * x[n, c, s] + intercepts[n, c, k])`.
 
     `slopes` and `intercepts` have shape `(N or 1, C or 1, K)`, with K from 1 to 8, and `attention`
     has shape `(N, 1, *spatial)`. On a tie the lowest k takes the whole gradient.
+
+    Another `base`, f, needs K = 2, and puts `l2 + f(l1 - l2)` in the place of `max(l1, l2)`.
     """
     arguments = (x, slopes, intercepts, attention)
     if has_torch_function_variadic(*arguments):
-        return handle_torch_function(max_affine, arguments, *arguments)
-    return run(x, *_max_affine.bind(slopes, intercepts, attention))
+        return handle_torch_function(max_affine, arguments, *arguments, base=base)
+    return run(x, *_max_affine.bind(slopes, intercepts, attention, base=base))
 
 
 def dyrelu(
@@ -43,6 +50,7 @@ def dyrelu(
     fc2_bias: Tensor,
     attention_weight: Tensor | None = None,
     *,
+    base: str = default.BASE,
     gate: str = default.GATE,
     init_slopes: Sequence[float] = default.INIT_SLOPES,
     init_intercepts: Sequence[float] = default.INIT_INTERCEPTS,
@@ -56,7 +64,7 @@ def dyrelu(
     It is variant A if `fc2_weight` has 2K rows, B if it has 2KC, and C with `attention_weight`.
     """
     op = _dyrelu.DyReLU(
-        gate, init_slopes, init_intercepts, lambda_a, lambda_b, temperature, divisor
+        gate, init_slopes, init_intercepts, lambda_a, lambda_b, temperature, divisor, base
     )
     return _run_dyrelu(x, op, (fc1_weight, fc1_bias, fc2_weight, fc2_bias, attention_weight))
 

@@ -40,7 +40,12 @@ def widen(x: Tensor) -> Tensor:
 
 
 def max_affine(
-    x: Tensor, slopes: Tensor, intercepts: Tensor | None = None, attention: Tensor | None = None
+    x: Tensor,
+    slopes: Tensor,
+    intercepts: Tensor | None = None,
+    attention: Tensor | None = None,
+    *,
+    base: str = default.BASE,
 ) -> Tensor:
     wide = widen(x)
 
@@ -51,9 +56,11 @@ def max_affine(
 
     best = piece(0)
     for k in range(1, slopes.shape[2]):
-        # Not torch.maximum, which splits the gradient on a tie.
         other = piece(k)
-        best = torch.where((other <= best) | best.isnan(), best, other)
+        if base == "relu":  # Not torch.maximum, which splits the gradient on a tie.
+            best = torch.where((other <= best) | best.isnan(), best, other)
+        else:
+            best = other + _BASES[base](best - other)
     if attention is not None:
         best = best * attention.to(wide.dtype)
     return best.to(x.dtype)
@@ -67,6 +74,7 @@ def dyrelu(
     fc2_bias: Tensor,
     attention_weight: Tensor | None = None,
     *,
+    base: str = default.BASE,
     gate: str = default.GATE,
     init_slopes: Sequence[float] = default.INIT_SLOPES,
     init_intercepts: Sequence[float] = default.INIT_INTERCEPTS,
@@ -89,7 +97,7 @@ def dyrelu(
         temperature=temperature,
         divisor=divisor,
     )
-    return max_affine(wide, *terms).to(x.dtype)
+    return max_affine(wide, *terms, base=base).to(x.dtype)
 
 
 def dyrelu_terms(
@@ -189,6 +197,14 @@ def leaky_relu(x: Tensor, slope: float | Tensor) -> Tensor:
         return F.leaky_relu(wide, slope).to(x.dtype)
     with without_autocast(x):  # Not torch.where, whose mask would be stored for backward.
         return F.prelu(wide, slope.to(wide.dtype).reshape(-1)).to(x.dtype)
+
+
+_BASES: dict[str, Function] = {
+    "relu6": F.relu6,
+    "swish": swish,
+    "hardswish": hardswish,
+    "mish": mish,
+}
 
 
 def _rows(x: Tensor) -> Tensor:

@@ -38,8 +38,8 @@ DIVISION = re.compile(r"\bI2F\S*\.RP\b")  # how every integer division starts
 MAIN = re.compile(r"(planar|channels_last)(_moments)?_kernel<")
 # With more than two pieces, channels-last takes fewer channels a thread to stay in registers.
 NARROW_BY_DESIGN = re.compile(r"channels_last_kernel<.*MaxAffine<[348]>")
-# In Backward's stages, 1 is a norm and 3 a norm with a residual.
-SUMS_ONLY = re.compile(r"Pool<|_moments_kernel<|Backward<dyrelu::MaxAffine<\d>, [13]u>")
+# The functors that are templates have lines. In the stages, 1 is a norm and 3 adds a residual.
+SUMS_ONLY = re.compile(r"Pool<|_moments_kernel<|Backward<dyrelu::\w+<[\w:]+>, [13]u,")
 
 Code = list[tuple[int, str]]
 

@@ -90,6 +90,10 @@ DYRELU = {
         s[1], k=3, gate="hard", init_intercepts=(0.1, 0.0, -0.2), lambda_a=0.7, lambda_b=1.3
     ),
 }
+BASES = {"relu6": nn.ReLU6, "swish": nn.SiLU, "hardswish": nn.Hardswish, "mish": nn.Mish}
+DYNAMIC_FORMS = {
+    f"dynamic_{base}": lambda s, base=base: dy.DyReLUB(s[1], base=base) for base in BASES
+}
 MAX_AFFINE = {
     "max_affine": MaxAffine,
     "max_affine_attention": lambda s: MaxAffine(s, attention=True),
@@ -112,7 +116,11 @@ TORCH = {
     for row in ACTIVATIONS
     if row.torch_module
 }
-FUSABLE = {name: make for name, make in (DYRELU | POINTWISE | TORCH).items() if name != "dyrelu_c"}
+FUSABLE = {
+    name: make
+    for name, make in (DYRELU | DYNAMIC_FORMS | POINTWISE | TORCH).items()
+    if name != "dyrelu_c"
+}
 PREFIXES = {
     "bn": lambda s, act: dy.BatchNormAct(batch_norm(s), act),
     "frozen_bn": lambda s, act: PREFIXES["bn"](s, act).eval(),
@@ -139,11 +147,18 @@ CHAINS = (
     | chains("gn", "swish", "swish_beta", "dyrelu_b", "max_affine")
     | chains("residual_bn", "ReLU", "swish_channel_beta", "dyrelu_b", "max_affine")
     | chains("residual_frozen_bn", "ReLU", "swish", "dyrelu_a")
-    | chains("residual_gn", "ReLU", "dyrelu_b")
+    | chains("residual_gn", "ReLU", "dyrelu_b", "dynamic_swish")
 )
-OPS = DYRELU | MAX_AFFINE | SQUEEZE_EXCITE | POINTWISE | CHAINS
+OPS = DYRELU | DYNAMIC_FORMS | MAX_AFFINE | SQUEEZE_EXCITE | POINTWISE | CHAINS
 # Those, and the kernels that differ from one of them in the formula alone.
-EVERY_KERNEL = OPS | chains("residual_bn", *TORCH, "lisht", "hardsigmoid")
+EVERY_KERNEL = (
+    OPS
+    | chains("residual_bn", *TORCH, *DYNAMIC_FORMS, "lisht", "hardsigmoid")
+    | {
+        f"dynamic_{base}_c": lambda s, base=base: dy.DyReLUC(s[1], base=base, temperature=2.0)
+        for base in BASES
+    }
+)
 
 # One op for each way through the loops.
 SKELETONS = [

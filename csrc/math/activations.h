@@ -191,7 +191,7 @@ struct ReLU : Activation<> {
   }
 };
 
-// A clamp between two constants: ReLU6, with 0 and 6.
+// A clamp between two constants.
 struct HardTanh : Activation<2, 0> {
   template <class V>
   static DYRELU_INLINE V value(V x, const V* bounds) {
@@ -200,6 +200,20 @@ struct HardTanh : Activation<2, 0> {
   template <class V>
   static DYRELU_INLINE V gradient(V x, V g, const V* bounds, V*) {
     return ((x <= bounds[0]) | (x >= bounds[1])) ? V{} : g;
+  }
+};
+
+// The same with no parameters, as the base of a dynamic form.
+struct ReLU6 : Activation<> {
+  template <class V>
+  static DYRELU_INLINE V value(V x, const V*) {
+    const V bounds[] = {V{}, constant<V>(6)};
+    return HardTanh::value(x, bounds);
+  }
+  template <class V>
+  static DYRELU_INLINE V gradient(V x, V g, const V*, V* unused) {
+    const V bounds[] = {V{}, constant<V>(6)};
+    return HardTanh::gradient(x, g, bounds, unused);
   }
 };
 
@@ -255,6 +269,41 @@ struct MaxAffine : Activation<2 * K> {
       dp[K + k] += claimed;
     }
     return g * slope;
+  }
+};
+
+// l2 + Base(l1 - l2) for two lines, with MaxAffine<2>'s parameters. Base has none of its own.
+template <class Base>
+struct DynamicForm : Activation<4> {
+  static_assert(Base::kParameters == 0);
+  static constexpr int kPieces = 2;
+  static constexpr bool kLongFormula = true;
+
+  // l1 - l2 as one line, whose terms the compiler moves out of the loop.
+  template <class V>
+  static DYRELU_INLINE V gap(V x, const V* p) {
+    return mul_add(p[0] - p[1], x, p[2] - p[3]);
+  }
+
+  template <class V>
+  static DYRELU_INLINE V value(V x, const V* p) {
+    return mul_add(p[1], x, p[3]) + Base::value(gap(x, p), p);
+  }
+
+  template <class V>
+  static DYRELU_INLINE V gradient(V x, V g, const V* p, V* dp) {
+    return gradient(x, g, p, dp, x);
+  }
+
+  // As in MaxAffine, but the two lines share g.
+  template <class V>
+  static DYRELU_INLINE V gradient(V x, V g, const V* p, V* dp, V factor) {
+    const V first = Base::gradient(gap(x, p), g, p, dp), second = g - first;
+    dp[0] = mul_add(first, factor, dp[0]);
+    dp[1] = mul_add(second, factor, dp[1]);
+    dp[2] += first;
+    dp[3] += second;
+    return mul_add(first, p[0] - p[1], g * p[1]);
   }
 };
 

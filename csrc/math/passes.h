@@ -123,7 +123,7 @@ struct Forward : ActivationPass<Act, kStages> {
 
 // The parameters' gradients, and the inputs' as they would be if no parameter or statistic depended
 // on x. A norm adds two sums: the gradient of its output, and that times x - mean.
-template <class Act, unsigned kStages>
+template <class Act, unsigned kStages, bool kLinesAfterNorm = Act::kPieces && kStages == kNorm>
 struct Backward : ActivationPass<Act, kStages> {
   using Base = ActivationPass<Act, kStages>;
   static constexpr bool kReadsGrad = true, kSumsPositions = Base::kReadsScale;
@@ -148,15 +148,16 @@ struct Backward : ActivationPass<Act, kStages> {
 
 // For lines straight after a norm, the norm's two sums and the slopes' follow from each piece's
 // totals of the gradient, and of the gradient times x - mean.
-template <int K>
-struct Backward<MaxAffine<K>, kNorm> : ActivationPass<MaxAffine<K>, kNorm> {
-  using Base = ActivationPass<MaxAffine<K>, kNorm>;
+template <class Act>
+struct Backward<Act, kNorm, true> : ActivationPass<Act, kNorm> {
+  using Base = ActivationPass<Act, kNorm>;
+  static constexpr int K = Act::kPieces;
   static constexpr bool kReadsGrad = true, kWrites = false;
   static constexpr int kSums = 2 * K + 2, kDerivedSums = 2;
 
   template <class V>
   static DYRELU_INLINE Results<V> apply(const Inputs<V>& in, const V* p, V* sums) {
-    MaxAffine<K>::gradient(Base::before(in, p), in.grad, p, sums, in.x - p[Base::kMeanAt]);
+    Act::gradient(Base::before(in, p), in.grad, p, sums, in.x - p[Base::kMeanAt]);
     return {V{}, V{}, V{}};
   }
   template <class V>

@@ -74,10 +74,18 @@ MAX_AFFINE_FUNCTORS = {
     k: f"MaxAffine<{min(room for room in COMPILED_PIECES if room >= k)}>"
     for k in range(1, COMPILED_PIECES[-1] + 1)
 }
+# Two lines that meet in the shape of another base than ReLU.
+DYNAMIC_FORM_FUNCTORS = {
+    "relu6": "DynamicForm<ReLU6>",
+    "swish": "DynamicForm<SiLU>",
+    "hardswish": "DynamicForm<HardSwish>",
+    "mish": "DynamicForm<Mish>",
+}
 GAIN_FUNCTOR = "Gain"
 
 FUNCTORS = (
     *dict.fromkeys(MAX_AFFINE_FUNCTORS.values()),
+    *DYNAMIC_FORM_FUNCTORS.values(),
     *(activation.functor for activation in ACTIVATIONS),
     GAIN_FUNCTOR,
 )

@@ -48,9 +48,10 @@ def channels(x: Tensor, expected: int) -> None:
         )
 
 
-def choice(name: str, value: str, first: str, second: str) -> str:
-    if value not in (first, second):
-        raise ValueError(f"{name} must be {first!r} or {second!r}, got {value!r}")
+def choice(name: str, value: str, *choices: str) -> str:
+    if value not in choices:
+        others = ", ".join(map(repr, choices[:-1]))
+        raise ValueError(f"{name} must be {others} or {choices[-1]!r}, got {value!r}")
     return value
 
 

@@ -29,9 +29,11 @@ class DyReLU(Op):
         lambda_b: float,
         temperature: float = default.TEMPERATURE,
         divisor: float = default.DIVISOR,
+        base: str = default.BASE,
     ) -> None:
         k = len(init_slopes)
-        self.functor = functor_for(k)
+        self.functor = functor_for(k, base)
+        self.base = base
         if len(init_intercepts) != k:
             raise ValueError(f"init_intercepts must have k={k} values, got {len(init_intercepts)}")
         self.gate = check.choice("gate", gate, "sigmoid", "hard")
@@ -43,6 +45,10 @@ class DyReLU(Op):
         self.divisor = check.positive("divisor", divisor)
 
     def options(self) -> dict[str, Any]:
+        return self.line_options() | {"base": self.base}
+
+    def line_options(self) -> dict[str, Any]:
+        """Those that decide the lines and the attention."""
         return {
             "gate": self.gate,
             "init_slopes": self.init_slopes,

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .. import _defaults as default
 from .. import reference
 from . import checks as check
-from .activations import MAX_AFFINE_FUNCTORS
+from .activations import DYNAMIC_FORM_FUNCTORS, MAX_AFFINE_FUNCTORS
 from .norm import Norm
 from .op import BackwardCall, Op, Results, Tensors
 
@@ -16,12 +17,12 @@ class MaxAffine(Op):
 
     name = "max_affine"
 
-    def __init__(self, k: int) -> None:
-        self.k = k
-        self.functor = functor_for(k)
+    def __init__(self, k: int, base: str) -> None:
+        self.k, self.base = k, base
+        self.functor = functor_for(k, base)
 
     def arguments(self) -> tuple[Any, ...]:
-        return (self.k,)
+        return self.k, self.base
 
     def check(self, x: Tensor, *tensors: Any) -> None:
         slopes, intercepts, attention = tensors
@@ -37,7 +38,7 @@ class MaxAffine(Op):
             check.shaped(x, "attention", attention, (x.shape[0], 1, *x.shape[2:]))
 
     def reference(self, x: Tensor, *tensors: Any) -> Tensor:
-        return reference.max_affine(x, *tensors)
+        return reference.max_affine(x, *tensors, base=self.base)
 
     def forward(
         self, kernels: Any, x: Tensor, norm: Norm | None, residual: Tensor | None, tensors: Tensors
@@ -52,16 +53,24 @@ class MaxAffine(Op):
 
 
 def bind(
-    slopes: Tensor, intercepts: Tensor | None = None, attention: Tensor | None = None
+    slopes: Tensor,
+    intercepts: Tensor | None = None,
+    attention: Tensor | None = None,
+    *,
+    base: str = default.BASE,
 ) -> tuple[MaxAffine, Tensors]:
     check.floating("slopes", slopes)
     if slopes.dim() != 3:
         raise ValueError(f"slopes must have shape (N or 1, C or 1, K), got {tuple(slopes.shape)}")
     # len() of a range, since int() of a traced size warns, and a symbolic one must become a number.
-    return MaxAffine(len(range(slopes.shape[2]))), (slopes, intercepts, attention)
+    return MaxAffine(len(range(slopes.shape[2])), base), (slopes, intercepts, attention)
 
 
-def functor_for(k: int) -> str:
+def functor_for(k: int, base: str) -> str:
+    if check.choice("base", base, "relu", *DYNAMIC_FORM_FUNCTORS) != "relu":
+        if k != 2:
+            raise ValueError(f"the base {base!r} needs k=2 pieces, got {k}")
+        return DYNAMIC_FORM_FUNCTORS[base]
     if k not in MAX_AFFINE_FUNCTORS:
         most = max(MAX_AFFINE_FUNCTORS)
         raise ValueError(f"the number of pieces, k, must be from 1 to {most}, got {k}")

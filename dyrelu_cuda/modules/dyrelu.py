@@ -20,6 +20,7 @@ class _DyReLU(nn.Module):
     _per_channel: bool
     _op: dyrelu.DyReLU
     _option_names: tuple[str, ...] = (
+        "base",
         "gate",
         "init_slopes",
         "init_intercepts",
@@ -34,6 +35,7 @@ class _DyReLU(nn.Module):
         k: int = len(default.INIT_SLOPES),
         reduction: int = 8,
         hidden: int | None = None,
+        base: str = default.BASE,
         gate: str = default.GATE,
         init_slopes: Sequence[float] | None = None,
         init_intercepts: Sequence[float] | None = None,
@@ -45,12 +47,13 @@ class _DyReLU(nn.Module):
         super().__init__()
         self.channels = check.count("channels", channels)
         self.k = check.count("k", k)
-        max_affine.functor_for(k)
+        max_affine.functor_for(k, base)
         check.count("reduction", reduction)
         self.hidden = check.count(
             "hidden", max(channels // reduction, 4) if hidden is None else hidden
         )
         self._set_options(
+            base=base,
             gate=gate,
             init_slopes=_initial("init_slopes", init_slopes, default.INIT_SLOPES, k),
             init_intercepts=_initial(
@@ -71,13 +74,19 @@ class _DyReLU(nn.Module):
         if self.has_plain_layers():
             return functional._run_dyrelu(x, *self._bind())
         # Pruning, adapters and the like act only when the layers are called.
+        return functional.max_affine(x, *self._terms(x), base=self._op.base)
+
+    def coefficients(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The slopes and the intercepts for this input, each `(N, C or 1, K)`."""
+        return self._terms(x)[:2]
+
+    def _terms(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         check.feature_map(x)
         check.channels(x, self.channels)
         fc1, fc2, *score = (_in_own_dtype(layer) for layer in self._layers())
-        terms = reference.dyrelu_terms(
-            reference.widen(x), fc1, fc2, score[0] if score else None, **self._op.options()
+        return reference.dyrelu_terms(
+            reference.widen(x), fc1, fc2, score[0] if score else None, **self._op.line_options()
         )
-        return functional.max_affine(x, *terms)
 
     def has_plain_layers(self) -> bool:
         """Whether the weights alone say what the linear layers compute."""
@@ -112,7 +121,7 @@ class _DyReLU(nn.Module):
         return {name: value for name, value in super().__getstate__().items() if name != "_op"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__({"base": default.BASE} | state)  # Formats 1 and 2 have no base.
         self._set_options()
 
     def extra_repr(self) -> str:
@@ -121,19 +130,19 @@ class _DyReLU(nn.Module):
 
 
 class DyReLUA(_DyReLU):
-    """A maximum of `k` lines that each sample chooses for all its channels. It starts as ReLU."""
+    """A maximum of `k` lines that each sample chooses for all its channels. It starts as `base`."""
 
     _per_channel = False
 
 
 class DyReLUB(_DyReLU):
-    """A maximum of `k` lines that each sample chooses for each channel. It starts as ReLU."""
+    """A maximum of `k` lines that each sample chooses for each channel. It starts as `base`."""
 
     _per_channel = True
 
 
 class DyReLUC(_DyReLU):
-    """`DyReLUB`, scaled by an attention over positions. It starts as `relu(x) / divisor`."""
+    """`DyReLUB`, scaled by an attention over positions. It starts as `base(x) / divisor`."""
 
     _per_channel = True
     _option_names = (*_DyReLU._option_names, "temperature", "divisor")
@@ -156,7 +165,7 @@ class DyReLUC(_DyReLU):
 
 
 class _ZeroLinear(nn.Linear):
-    """Returns to zero on any reset, so a model built on the meta device also starts as ReLU."""
+    """Returns to zero on any reset, so a model built on the meta device also starts at its base."""
 
     def reset_parameters(self) -> None:
         for parameter in self.parameters():
