@@ -20,8 +20,8 @@ struct NativeScope {
   c10::impl::ExcludeDispatchKeyGuard no_autocast{c10::autocast_dispatch_keyset};
 };
 
-// Defines <name>_forward and <name>_backward. Each takes the arguments of its kind of call, and
-// then the op's own, of which `own_names` are the names.
+// Defines <name>_forward, <name>_replay and <name>_backward. Each takes the arguments of its kind
+// of call, and then the op's own, of which `own_names` are the names.
 template <class... Own, class... Names>
 void define_op(py::class_<Kernels>& kernels, const std::string& name,
                ForwardResult (*forward)(const ForwardCall&, Own...),
@@ -32,6 +32,16 @@ void define_op(py::class_<Kernels>& kernels, const std::string& name,
     const NativeScope scope;
     return forward({self, x, norm, residual}, own...);
   };
+  const auto run_replay =
+      [forward](const Kernels& self, const Tensor& x, const std::optional<NormOptions>& options,
+                const OptionalTensor& residual, const OptionalTensor& statistics,
+                const OptionalTensor& saved, Own... own) {
+        std::optional<Norm> norm;
+        if (options) norm.emplace().options = *options;
+        const Kept kept{statistics, saved};
+        const NativeScope scope;
+        return std::get<0>(forward({self, x, norm, residual, &kept}, own...));
+      };
   const auto run_backward = [backward](const Kernels& self, const Tensor& grad, const Tensor& x,
                                        const std::optional<NormOptions>& norm,
                                        const OptionalTensor& residual,
@@ -42,6 +52,8 @@ void define_op(py::class_<Kernels>& kernels, const std::string& name,
   };
   kernels.def((name + "_forward").c_str(), torch::wrap_pybind_function(run_forward), "x"_a,
               "norm"_a, "residual"_a, own_names...);
+  kernels.def((name + "_replay").c_str(), torch::wrap_pybind_function(run_replay), "x"_a, "norm"_a,
+              "residual"_a, "statistics"_a, "saved"_a, own_names...);
   kernels.def((name + "_backward").c_str(), torch::wrap_pybind_function(run_backward), "grad"_a,
               "x"_a, "norm"_a, "residual"_a, "statistics"_a, "saved"_a, "needed"_a, own_names...);
 }

@@ -7,11 +7,19 @@
 
 namespace dyrelu::ops {
 
+// What an earlier forward gave besides its output.
+struct Kept {
+  const OptionalTensor &statistics, &saved;
+};
+
 struct ForwardCall {
   const Kernels& kernels;
   const Tensor& x;
   const std::optional<Norm>& norm;
   const OptionalTensor& residual;
+  // Makes this a replay: one sweep that gives the same output again, and updates nothing. It reads
+  // only the norm's options, and only the sizes of a hyper-function's weights.
+  const Kept* replay = nullptr;
 };
 
 // The output, then what backward needs besides the inputs: the norm's statistics, and the op's own

@@ -62,7 +62,13 @@ class ForwardChain : public Chain {
  public:
   ForwardChain(const ForwardCall& call, Indexing own)
       : Chain(call.kernels, call.x, own, call.norm ? &call.norm->options : nullptr, call.residual) {
-    if (call.norm) sweep.norm.statistics = norm_.emplace(context, *call.norm).planes();
+    if (call.norm && call.replay) {
+      const NormLayout layout(context, call.norm->options);
+      given_statistics_ = layout.checked(context, call.replay->statistics);
+      sweep.norm.statistics = layout.planes(input_array(given_statistics_));
+    } else if (call.norm) {
+      sweep.norm.statistics = norm_.emplace(context, *call.norm).planes();
+    }
   }
 
   ForwardResult run(const ParameterSource* source = nullptr, Tensor saved = {}) {
@@ -105,6 +111,7 @@ class ForwardChain : public Chain {
   }
 
   std::optional<NormForward> norm_;
+  Tensor given_statistics_;
 };
 
 class BackwardChain : public Chain {

@@ -24,6 +24,12 @@ class Dynamic final : ParameterSource {
                                const OptionalTensor& attention_weight) {
     ForwardChain chain(call, Indexing::kBySampleAndChannel);
     Dynamic op(chain, settings, weights, attention_weight, call.norm.has_value());
+    if (call.replay) {
+      op.restore(call.replay->saved);
+      op.bind(chain);
+      return chain.run();
+    }
+    op.load(weights, attention_weight);
     chain.context.allocate(op.saved_);
     op.bind(chain);
     return chain.run(&op, op.saved_.buffer);
@@ -36,8 +42,8 @@ class Dynamic final : ParameterSource {
     BackwardChain chain(call, Indexing::kBySampleAndChannel, inputs, true);
     const Context& context = chain.context;
     Dynamic op(chain, settings, weights, attention_weight, call.norm.has_value());
-    op.saved_.buffer =
-        context.widened("the saved tables", call.saved.value_or(Tensor()), {op.saved_.size()});
+    op.load(weights, attention_weight);
+    op.restore(call.saved);
     op.bind(chain);
     op.prepare_backward(chain);
     chain.run(&op);
@@ -65,9 +71,7 @@ class Dynamic final : ParameterSource {
         pieces_(settings.slope_bases.size()),
         terms_(pieces_ + settings.intercept_bases.size()),
         hyper_(context_, weights, settings.activation, settings.gate, saved_),
-        groups_(hyper_.fc2.outputs == terms_ ? 1 : shape_.channels),
-        attention_weight_(
-            context_.widened("attention.weight", attention_weight, {1, shape_.channels})) {
+        groups_(hyper_.fc2.outputs == terms_ ? 1 : shape_.channels) {
     check_feature_map(context_.x);
     check_lines(context_.library, pieces_, terms_ > pieces_);
     TORCH_CHECK_VALUE(terms_ == pieces_ || terms_ == 2 * pieces_,
@@ -77,7 +81,18 @@ class Dynamic final : ParameterSource {
     pooled = hyper_.pooled;
     centred = saved_.reserve(shape_.samples, has_norm ? shape_.channels : 0);
     attention_ = saved_.reserve(shape_.samples, attention_weight ? shape_.positions : 0);
+  }
+
+  void load(const HyperWeights& weights, const OptionalTensor& attention_weight) {
+    hyper_.fc1.load(weights.fc1_weight, weights.fc1_bias);
+    hyper_.fc2.load(weights.fc2_weight, weights.fc2_bias);
+    attention_weight_ =
+        context_.widened("attention.weight", attention_weight, {1, shape_.channels});
     weight_bytes = hyper_.fc1.bytes() + hyper_.fc2.bytes();
+  }
+
+  void restore(const OptionalTensor& saved) {
+    saved_.buffer = context_.widened("the saved tables", saved.value_or(Tensor()), {saved_.size()});
   }
 
   // Once `saved_` has its buffer.
@@ -151,7 +166,7 @@ class Dynamic final : ParameterSource {
   Arena saved_{1};                // without padding: the Python side declares its size too
   HyperFunction hyper_;
   const int64_t groups_;  // of channels that share their lines
-  const Tensor attention_weight_;
+  Tensor attention_weight_;
   Table attention_, score_grad_, shared_sums_;
   int64_t sums_per_channel_ = 0;
 };

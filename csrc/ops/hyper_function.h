@@ -18,8 +18,8 @@ class HyperFunction {
   // Reserves in `saved` what backward needs, the widest first so that they stay aligned.
   HyperFunction(const Context& context, const HyperWeights& weights, Nonlinearity activation,
                 Nonlinearity gate_function, Arena& saved)
-      : fc1(context, "fc1", weights.fc1_weight, weights.fc1_bias, context.shape.channels),
-        fc2(context, "fc2", weights.fc2_weight, weights.fc2_bias, fc1.outputs),
+      : fc1(context, "fc1", weights.fc1_weight, context.shape.channels),
+        fc2(context, "fc2", weights.fc2_weight, fc1.outputs),
         gate(saved.reserve(context.shape.samples, fc2.outputs)),
         pooled(saved.reserve(gate.rows, fc1.inputs)),
         hidden_(saved.reserve(gate.rows, fc1.outputs)),
@@ -28,7 +28,7 @@ class HyperFunction {
         activation_(activation),
         gate_function_(gate_function) {}
 
-  const Linear fc1, fc2;
+  Linear fc1, fc2;
   const Table gate, pooled;
   Table logits_grad;  // of fc2's output: the caller writes it before backward()
   Table pooled_grad;

@@ -37,13 +37,19 @@ inline void multiply_with_aten(Tensor out, const Tensor& left, const Tensor& rig
 class Linear {
  public:
   // The weight may have further dimensions of size 1, as a pointwise convolution's has.
-  Linear(const Context& context, const char* name, const Tensor& weight, const OptionalTensor& bias,
-         int64_t inputs)
-      : inputs(inputs), outputs(weight.dim() >= 2 ? weight.size(0) : 0), context_(context) {
+  Linear(const Context& context, const char* name, const Tensor& weight, int64_t inputs)
+      : inputs(inputs),
+        outputs(weight.dim() >= 2 ? weight.size(0) : 0),
+        context_(context),
+        name_(name) {
     TORCH_CHECK_VALUE(outputs > 0 && weight.size(1) == inputs && weight.numel() == outputs * inputs,
                       name, " must have a weight for ", inputs, " inputs, got ", weight.sizes());
-    weight_ = context.widened(name, weight, weight.sizes());
-    bias_ = context.widened(name, bias, {outputs});
+  }
+
+  // Before any product, with the constructor's weight.
+  void load(const Tensor& weight, const OptionalTensor& bias) {
+    weight_ = context_.widened(name_, weight, weight.sizes());
+    bias_ = context_.widened(name_, bias, {outputs});
   }
 
   const int64_t inputs, outputs;
@@ -102,6 +108,7 @@ class Linear {
   }
 
   const Context& context_;
+  const char* const name_;
   Tensor weight_, bias_;
 };
 

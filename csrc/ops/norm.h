@@ -47,6 +47,10 @@ class NormLayout {
   const int64_t channels, rows;
 
   Planes planes(Array values) const { return {values, rows * channels, groups_ ? channels : 0}; }
+  Tensor checked(const Context& context, const OptionalTensor& statistics) const {
+    return context.widened("the statistics", statistics.value_or(Tensor()),
+                           {kStatistics, rows, channels});
+  }
   NormSets sets(int64_t samples) const {
     return {samples, channels, groups_ ? channels / groups_ : 0};
   }
@@ -166,8 +170,7 @@ class NormBackward {
       : context_(context),
         options_(options),
         layout_(context, options),
-        statistics_(context.widened("the statistics", statistics.value_or(Tensor()),
-                                    {kStatistics, layout_.rows, layout_.channels})),
+        statistics_(layout_.checked(context, statistics)),
         correction_(scratch.reserve(kCorrections * layout_.rows, layout_.channels)) {
     if (!trains) return;
     weight_grad = context.empty({layout_.channels});

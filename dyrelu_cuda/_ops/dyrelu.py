@@ -12,13 +12,14 @@ from . import checks as check
 from . import hyper_function
 from .max_affine import functor_for
 from .norm import Norm
-from .op import BackwardCall, Op, Results, Tensors
+from .op import BackwardCall, Op, ReplayCall, Results, Tensors
 
 
 class DyReLU(Op):
     """Its tensors are fc1's and fc2's weight and bias, and the attention's weight or None."""
 
     name = "dyrelu"
+    replay_reads_tensors = False
 
     def __init__(
         self,
@@ -77,6 +78,9 @@ class DyReLU(Op):
         self, kernels: Any, x: Tensor, norm: Norm | None, residual: Tensor | None, tensors: Tensors
     ) -> Results:
         return kernels.dyrelu_forward(x, norm, residual, self, *tensors)
+
+    def replay(self, kernels: Any, call: ReplayCall, tensors: Tensors) -> Tensor:
+        return kernels.dyrelu_replay(*call, self, *tensors)
 
     def backward(self, kernels: Any, call: BackwardCall, tensors: Tensors) -> list[Tensor | None]:
         return kernels.dyrelu_backward(*call, self, *tensors)

@@ -9,7 +9,7 @@ from .. import reference
 from . import checks as check
 from .activations import DYNAMIC_FORM_FUNCTORS, MAX_AFFINE_FUNCTORS
 from .norm import Norm
-from .op import BackwardCall, Op, Results, Tensors
+from .op import BackwardCall, Op, ReplayCall, Results, Tensors
 
 
 class MaxAffine(Op):
@@ -44,6 +44,9 @@ class MaxAffine(Op):
         self, kernels: Any, x: Tensor, norm: Norm | None, residual: Tensor | None, tensors: Tensors
     ) -> Results:
         return kernels.max_affine_forward(x, norm, residual, *tensors)
+
+    def replay(self, kernels: Any, call: ReplayCall, tensors: Tensors) -> Tensor:
+        return kernels.max_affine_replay(*call, *tensors)
 
     def backward(self, kernels: Any, call: BackwardCall, tensors: Tensors) -> list[Tensor | None]:
         return kernels.max_affine_backward(*call, *tensors)

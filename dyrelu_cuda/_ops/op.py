@@ -10,9 +10,10 @@ from .norm import Norm, NormOptions
 Tensors = tuple[Any, ...]  # An op's own tensors, in a fixed order. An optional one may be None.
 # The output, the norm's statistics if there is a norm, and the op's saved tables if it has any.
 Results = tuple[Tensor, Tensor | None, Tensor | None]
-# The arguments of every native backward entry that come before the op's own: the output's
-# gradient, x, the norm's options, the residual, the statistics, the saved tables, and which
-# inputs need a gradient.
+# The arguments of every native replay entry that come before the op's own: x, the norm's options,
+# the residual, the statistics and the saved tables.
+ReplayCall = tuple[Tensor, NormOptions | None, Tensor | None, Tensor | None, Tensor | None]
+# The same for a backward entry: the output's gradient, those five, and which inputs need one.
 BackwardCall = tuple[
     Tensor,
     Tensor,
@@ -29,6 +30,7 @@ class Op(ABC):
 
     name: str
     functor: str  # The C++ type in csrc/math/activations.h whose kernels it runs on.
+    replay_reads_tensors = True  # If not, it needs only their shapes.
 
     @abstractmethod
     def arguments(self) -> tuple[Any, ...]:
@@ -48,6 +50,10 @@ class Op(ABC):
     def forward(
         self, kernels: Any, x: Tensor, norm: Norm | None, residual: Tensor | None, tensors: Tensors
     ) -> Results: ...
+
+    @abstractmethod
+    def replay(self, kernels: Any, call: ReplayCall, tensors: Tensors) -> Tensor:
+        """An earlier forward's output again, bit for bit, in one sweep."""
 
     @abstractmethod
     def backward(self, kernels: Any, call: BackwardCall, tensors: Tensors) -> list[Tensor | None]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from . import checks as check
 from .activations import ACTIVATIONS, BY_NAME
 from .norm import Norm
-from .op import BackwardCall, Op, Results, Tensors
+from .op import BackwardCall, Op, ReplayCall, Results, Tensors
 
 
 class Pointwise(Op):
@@ -38,6 +38,9 @@ class Pointwise(Op):
         self, kernels: Any, x: Tensor, norm: Norm | None, residual: Tensor | None, tensors: Tensors
     ) -> Results:
         return kernels.pointwise_forward(x, norm, residual, self, tensors)
+
+    def replay(self, kernels: Any, call: ReplayCall, tensors: Tensors) -> Tensor:
+        return kernels.pointwise_replay(*call, self, tensors)
 
     def backward(self, kernels: Any, call: BackwardCall, tensors: Tensors) -> list[Tensor | None]:
         return kernels.pointwise_backward(*call, self, tensors)

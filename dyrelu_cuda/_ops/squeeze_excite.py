@@ -9,7 +9,7 @@ from . import checks as check
 from . import hyper_function
 from .activations import GAIN_FUNCTOR
 from .norm import Norm
-from .op import BackwardCall, Op, Results, Tensors
+from .op import BackwardCall, Op, ReplayCall, Results, Tensors
 
 
 class SqueezeExcite(Op):
@@ -17,6 +17,7 @@ class SqueezeExcite(Op):
 
     name = "squeeze_excite"
     functor = GAIN_FUNCTOR
+    replay_reads_tensors = False
 
     def __init__(self, activation: str, gate: str) -> None:
         self.activation = check.choice("activation", activation, "relu", "silu")
@@ -39,6 +40,9 @@ class SqueezeExcite(Op):
         self, kernels: Any, x: Tensor, norm: Norm | None, residual: Tensor | None, tensors: Tensors
     ) -> Results:
         return kernels.squeeze_excite_forward(x, norm, residual, self, *tensors)
+
+    def replay(self, kernels: Any, call: ReplayCall, tensors: Tensors) -> Tensor:
+        return kernels.squeeze_excite_replay(*call, self, *tensors)
 
     def backward(self, kernels: Any, call: BackwardCall, tensors: Tensors) -> list[Tensor | None]:
         return kernels.squeeze_excite_backward(*call, self, *tensors)

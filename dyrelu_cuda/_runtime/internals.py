@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -76,6 +76,38 @@ def only_inlined(function: Function) -> Function:
 def edit_count(tensor: Tensor) -> int:
     """How often the tensor, or a view of it, has been written to."""
     return tensor._version
+
+
+def watch_for_writes(tensor: Tensor) -> None:
+    """Makes the tensor the one owner of copy-on-write memory, which the first writer takes back.
+
+    That copies nothing, and unlike `edit_count` it notices writes through `.data` or a pointer.
+    """
+    torch._lazy_clone(tensor.detach())
+
+
+def is_unwritten(tensor: Tensor) -> bool:
+    """Whether nobody has asked for write access since `watch_for_writes`."""
+    return torch._C._is_cow_tensor(tensor)  # type: ignore[attr-defined]
+
+
+def stop_watching(storage: UntypedStorage) -> None:
+    storage.data_ptr()
+
+
+# `innermost_hooks(False)` gives the pair of saved-tensor hooks that is in force, or None.
+innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks
+allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled
+
+
+def packed_tensors(output: Tensor) -> list[Any]:
+    """What the pack hook made of each tensor that this output's autograd Function saved."""
+    return [saved.data for saved in output.grad_fn._raw_saved_tensors]  # type: ignore[union-attr]
+
+
+def is_dense(x: Any) -> bool:
+    """Whether `x` is an ordinary tensor: no subclass or proxy, and not nested or sparse."""
+    return type(x) is Tensor and x.layout is torch.strided and not x.is_nested
 
 
 def is_subclass(value: Any) -> bool:

@@ -11,7 +11,8 @@ from .._ops.norm import Norm
 from .._ops.op import Op, Tensors
 from ..loader import kernels_for
 from .autograd import apply_fused, synchronised_reference
-from .internals import PLAIN_TYPES, is_observed
+from .internals import PLAIN_TYPES, innermost_hooks, is_observed
+from .recompute import Recomputation
 
 
 def run(
@@ -59,7 +60,10 @@ def run(
 
     try:
         if needs_grad and is_grad_enabled():
-            return apply_fused((kernels, op, norm), x, *inputs)
+            y = apply_fused((kernels, op, norm), x, *inputs)
+            if (hooks := innermost_hooks(False)) and type(hooks[0]) is Recomputation:
+                hooks[0].offer(y, (kernels, op, norm), tensors)
+            return y
         return op.forward(kernels, x, norm, residual, tensors)[0]
     except (TypeError, ValueError) as error:
         refusal = error

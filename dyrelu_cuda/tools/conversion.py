@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from torch import Tensor, nn
 
-from .._runtime import internals
+from .._runtime import internals, recompute
 from .call_sites import Splits, apply_splits, read_callers
 from .known_forwards import known_forward
 from .methods import methods, used_by_forward
@@ -27,6 +27,7 @@ class Plan(NamedTuple):
     splits: Splits = ()
     # For a new activation: it works on a copy of its input, and may write its result over it.
     input: Literal["", "copy", "overwrite"] = ""
+    recompute: bool = False
 
 
 def plan_of(module: nn.Module) -> Plan:
@@ -119,8 +120,8 @@ def _compile(
             lazy = known_forward(cls) or _lazy(sources.get(function) or read(function))
         elif plan.fused and function in used and not hasattr(nn.Module, name):
             lazy = _lazy(sources.get(function) or read(function))
-        if lazy or plain is not function:
-            method = Method(name, function, code, plain, lazy)
+        if lazy or plain is not function or (plan.recompute and name == "forward"):
+            method = Method(name, function, code, plain, lazy, plan.recompute)
             changed.append((method, _entry(method)))
     return changed
 
@@ -148,9 +149,12 @@ def _entry(method: Method) -> Callable[..., Any]:
                     "replace_activations, and would skip its changes; patch the class first"
                 )
             return _class_method(module, method.name)(*args, **kwargs)
+        if method.recomputes and recompute.can_begin():
+            with recompute.recomputing():
+                return enter(module, *args, **kwargs)
         if method.lazy is None or internals.is_recording_modules():
             return method.plain(module, *args, **kwargs)
-        run = Run()
+        run = Run(method.recomputes)
         try:
             return run.value(method.lazy(module, run, *args, **kwargs))
         finally:

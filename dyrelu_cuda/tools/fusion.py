@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from torch import nn
 
+from .._ops import checks as check
 from ..modules.norms import reader_for
 from ..modules.squeeze_excite import is_squeeze_excite
 from .conversion import convert, obstacle, plan_of
@@ -16,18 +17,21 @@ logger = logging.getLogger("dyrelu_cuda")
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def fuse(model: Model) -> Model:
+def fuse(model: Model, *, recompute: bool = False) -> Model:
     """Run each norm, residual and activation that follow one another in `model` as one op.
 
     Changes `model` in place and returns it. Module types, parameters, keys, hooks and results
     stay the same. What is fused is decided at each call: `summary` lists it.
+
+    With `recompute`, training keeps no fused op's output: backward makes it again from the input.
     """
     check_model(model)
+    check.flag("recompute", recompute)
     for path, module in _candidates(model):
         if reason := obstacle(module):
             logger.info("left %s: %s", path or "the model", reason)
         else:
-            convert(module, plan_of(module)._replace(fused=True))
+            convert(module, plan_of(module)._replace(fused=True, recompute=recompute))
     return model
 
 
@@ -36,7 +40,7 @@ def unfuse(model: Model) -> Model:
     check_model(model)
     for module in model.modules():
         if plan_of(module).fused:
-            convert(module, plan_of(module)._replace(fused=False))
+            convert(module, plan_of(module)._replace(fused=False, recompute=False))
     return model
 
 

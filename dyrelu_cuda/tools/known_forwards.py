@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from .._runtime.internals import children
+from .._runtime.internals import children, is_dense
 from .._runtime.patches import is_patched
 from ..modules import squeeze_excite
-from .layers import drops_nothing, has_usual_layout, is_dense
+from .layers import drops_nothing, has_usual_layout
 from .run import Run, unless_refused
 
 Forward = Callable[[Any, Run, Any], Any]

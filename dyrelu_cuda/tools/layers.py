@@ -53,11 +53,6 @@ FUNCTION_NAMES = {f.__name__ for f in (_DROPOUT, *_HARMLESS_FUNCTIONS, *ACTIVATI
 watch([*CONVOLUTIONS, *_DROPOUTS, *_HARMLESS_MODULES])
 
 
-def is_dense(x: Any) -> bool:
-    """Whether `x` is an ordinary tensor: no subclass or proxy, and not nested or sparse."""
-    return type(x) is Tensor and x.layout is torch.strided and not x.is_nested
-
-
 def has_usual_layout(x: Tensor) -> bool:
     """For any other, torch's output and a kernel's might be laid out differently."""
     if x.is_contiguous():

@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from .._runtime.internals import is_observed
+from .._runtime.internals import is_dense, is_observed
 from .._runtime.router import run
 from ..modules.binding import BINDERS
 from ..modules.norm_act import activation_obstacle
-from .layers import ACTIVATION_FUNCTIONS, has_usual_layout, is_dense
+from .layers import ACTIVATION_FUNCTIONS, has_usual_layout
 
 # The number of elements from which the CPU kernel makes up for its host time.
 _FASTER_FROM: dict[type, int] = {nn.SiLU: 2**17, nn.Mish: 2**12}

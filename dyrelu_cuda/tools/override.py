@@ -23,6 +23,7 @@ class Method:
     plain: Callable[..., Any]
     # Called as `lazy(module, run, x, ...)`, where `x` and the result may be pending.
     lazy: Callable[..., Any] | None
+    recomputes: bool
 
     def is_current(self, module: nn.Module) -> bool:
         function = getattr(type(module), self.name)
@@ -90,7 +91,7 @@ def binding_of(value: Any) -> Binding | None:
     return None
 
 
-def lazy_method(callee: Any) -> tuple[Callable[..., Any], nn.Module] | None:
+def lazy_method(callee: Any, recomputing: bool) -> tuple[Callable[..., Any], nn.Module] | None:
     """The `Method.lazy` that does all that calling `callee` would, and the module to give it."""
     is_module = isinstance(callee, nn.Module)
     binding = binding_of(callee.__dict__.get("forward") if is_module else callee)
@@ -99,4 +100,5 @@ def lazy_method(callee: Any) -> tuple[Callable[..., Any], nn.Module] | None:
     module, method = binding.module(), binding.method
     if method is None or method.lazy is None or not method.is_current(module):
         return None
-    return method.lazy, module
+    # Recomputation begins where a method is entered in the usual way.
+    return None if method.recomputes and not recomputing else (method.lazy, module)

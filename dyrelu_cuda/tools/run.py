@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._runtime.internals import only_inlined
+from .._runtime.internals import is_dense, only_inlined
 from .._runtime.patches import runs_as_shipped
 from ..modules.binding import BINDERS
 from ..modules.norm_act import IDENTITY, activation_obstacle, is_like, try_fused
@@ -58,14 +58,15 @@ class Pending:
 class Run:
     """The state of one call of a fused method, shared with the fused methods that it calls."""
 
-    def __init__(self) -> None:
+    def __init__(self, recomputes: bool) -> None:
+        self.recomputes = recomputes
         self.pending: Pending | None = None
         # By id, the tensors that convolutions keep for backward, and so no working model edits.
         self.kept: dict[int, weakref.ref[Tensor]] = {}
 
     def fork(self) -> "Run":
         """For a nested function, which may be called at any later time."""
-        return Run()
+        return Run(self.recomputes)
 
     def flush(self) -> None:
         """Compute the pending norm, if there is one."""
@@ -120,9 +121,9 @@ class Run:
             y = self._activate(callee, x, args) if type(x) is Pending and not kwargs else None
         elif kind in TORCH_NORMS or reader_for(kind) is not None:
             x = self.value(x)
-            can_defer = not args and not kwargs and layers.is_dense(x) and runs_as_shipped(callee)
+            can_defer = not args and not kwargs and is_dense(x) and runs_as_shipped(callee)
             y = self.defer(callee, x) if can_defer else None
-        elif (found := lazy_method(callee)) is not None:
+        elif (found := lazy_method(callee, self.recomputes)) is not None:
             lazy, module = found
             return lazy(module, self, x, *args, **kwargs)
         elif type(x) is not Pending:
@@ -201,7 +202,7 @@ class Run:
             return False
         is_private = type(other) is Pending and other.is_private
         term, earlier = self.value(other), pending.residual
-        if not layers.is_dense(term):
+        if not is_dense(term):
             return False
         # A sum is laid out like its first term, the fused result like the norm's input.
         if add in _REVERSED and term.is_contiguous() != pending.x.is_contiguous():
