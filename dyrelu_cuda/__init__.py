@@ -17,7 +17,7 @@ from .modules import (
     Swish,
     update_loss,
 )
-from .tools import fuse, import_dyrelu, replace_activations, summary, unfuse
+from .tools import fuse, import_dyrelu, make_dynamic, replace_activations, summary, unfuse
 
 __all__ = [
     "BatchNormAct",
@@ -36,6 +36,7 @@ __all__ = [
     "fuse",
     "import_dyrelu",
     "load_extension",
+    "make_dynamic",
     "reference",
     "replace_activations",
     "summary",

@@ -175,6 +175,11 @@ def children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which stays the same object when the module is moved or cast."""
+    return module._parameters
+
+
 def attribute(module: nn.Module, name: str) -> Any:
     """`getattr`, without the failed look-up that precedes each parameter and buffer."""
     state = module.__dict__

@@ -10,7 +10,14 @@ from .. import _defaults as default
 from .. import functional, reference
 from .._ops import checks as check
 from .._ops import dyrelu, max_affine
-from .._runtime.internals import attribute, children, has_hooks, is_subclass, weight_and_bias
+from .._runtime.internals import (
+    attribute,
+    children,
+    has_hooks,
+    is_subclass,
+    own_parameters,
+    weight_and_bias,
+)
 from .._runtime.patches import is_patched
 
 
@@ -20,12 +27,12 @@ class _DyReLU(nn.Module):
     _per_channel: bool
     _op: dyrelu.DyReLU
     _option_names: tuple[str, ...] = (
-        "base",
         "gate",
         "init_slopes",
         "init_intercepts",
         "lambda_a",
         "lambda_b",
+        "base",
     )
 
     def __init__(
@@ -64,7 +71,7 @@ class _DyReLU(nn.Module):
         )
         terms = 2 * k * (channels if self._per_channel else 1)
         self.fc1 = nn.Linear(channels, self.hidden, device=device, dtype=dtype)
-        self.fc2 = _ZeroLinear(self.hidden, terms, device=device, dtype=dtype)
+        self.fc2 = _zero_linear(self.hidden, terms, device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:
         for layer in self._layers():
@@ -158,18 +165,45 @@ class DyReLUC(_DyReLU):
         super().__init__(channels, **options)
         self._set_options(temperature=temperature, divisor=divisor)
         like = self.fc1.weight
-        self.attention = _ZeroLinear(channels, 1, bias=False, device=like.device, dtype=like.dtype)
+        self.attention = _zero_linear(channels, 1, bias=False, device=like.device, dtype=like.dtype)
 
     def _layers(self) -> tuple[Any, ...]:
         return *super()._layers(), children(self)["attention"]
 
 
-class _ZeroLinear(nn.Linear):
-    """Returns to zero on any reset, so a model built on the meta device also starts at its base."""
+def _zero_linear(inputs: int, outputs: int, *, device: Any, **options: Any) -> nn.Linear:
+    # Made on the meta device, so that it draws no random numbers.
+    layer = nn.Linear(inputs, outputs, device="meta", **options)
+    _reset_to_zero(layer.to_empty(device=torch.empty(0, device=device).device))
+    layer.reset_parameters()
+    return layer
 
-    def reset_parameters(self) -> None:
-        for parameter in self.parameters():
-            nn.init.zeros_(parameter)
+
+def _reset_to_zero(layer: nn.Linear) -> None:
+    """Has the layer return to zero on any reset, as after being built on the meta device.
+
+    It stays exactly an `nn.Linear`: quantisers and operation counters skip subclasses.
+    """
+    vars(layer)["reset_parameters"] = _ResetToZero(own_parameters(layer))
+
+
+class _ResetToZero:
+    def __init__(self, parameters: dict[str, Any]) -> None:
+        self.parameters = parameters  # Not the layer, with which this would form a cycle.
+
+    def __call__(self) -> None:
+        for parameter in self.parameters.values():
+            if parameter is not None:
+                nn.init.zeros_(parameter)
+
+
+class _ZeroLinear(nn.Linear):
+    """What the pickles of formats 1 and 2 call such a layer."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.__class__ = nn.Linear  # type: ignore[assignment]
+        _reset_to_zero(self)
 
 
 def _initial(

@@ -12,6 +12,7 @@ from .call_sites import apply_splits, call_sites, most_sites_in_one_run, read_ca
 from .conversion import Plan, convert, is_replaced, obstacle, plan_of
 from .fusion import Model, check_model, logger, unfuse
 from .methods import methods, used_by_forward
+from .output_change import describe_change
 from .sandbox import sandbox
 from .source import Source
 from .trial_run import Probe, Watcher
@@ -29,6 +30,7 @@ class Slot(NamedTuple):
 
 
 Trial = tuple[Slot, list[Probe]]  # one probe for each of the slot's names
+Maker = Callable[[nn.Module, int], nn.Module]  # from the old activation and its channel count
 
 
 def replace_activations(
@@ -43,11 +45,20 @@ def replace_activations(
 
     Runs the model on `example_input` (a tuple is unpacked) to learn the channel counts.
     `where(name, module)` narrows the choice. Changes `model` in place and returns it; on an error
-    the model is as it was. The logger "dyrelu_cuda" lists what was replaced and what was not.
+    the model is as it was. Warns if the output changes. The logger "dyrelu_cuda" lists what was
+    replaced and what was not.
     """
     old_types = old if isinstance(old, tuple) else (old,)
     _check_arguments(model, new, old_types)
-    slots = _find_slots(model, old_types, where)
+    slots = find_slots(model, old_types, where)
+    replace(model, example_input, slots, lambda _, channels: new(channels), on_shrunk_maps=False)
+    return model
+
+
+def replace(
+    model: nn.Module, example_input: Any, slots: list[Slot], new: Maker, *, on_shrunk_maps: bool
+) -> None:
+    """`on_shrunk_maps` includes the maps that have one position only for so small an example."""
     trials = [_merge_alternatives(*trial) for trial in _trial_run(model, example_input, slots)]
 
     # Build everything first, so that an error in `new` changes nothing.
@@ -55,7 +66,7 @@ def replace_activations(
     too_small = []
     for slot, probes in trials:
         for name, probe in zip(slot.names, probes, strict=True):
-            if reason := _obstacle(probe):
+            if reason := _obstacle(probe, on_shrunk_maps):
                 logger.info("left %s%s: %s", slot.prefix, name, reason)
                 too_small += [slot.prefix + name] if reason == _TOO_SMALL else []
             else:
@@ -64,19 +75,29 @@ def replace_activations(
         warnings.warn(
             f"replace_activations left {len(too_small)} activations, from {too_small[0]} on, only "
             "because their feature maps have one position; pass a larger example_input",
-            stacklevel=2,
+            stacklevel=3,
         )
+    if not replacements:
+        logger.warning("the conversion changed nothing; log at level INFO to see why")
+        return
 
+    def install() -> None:
+        for slot, probes in trials:
+            if any(probe in replacements for probe in probes):
+                _install(slot, [replacements.get(probe, slot.activation) for probe in probes])
+
+    if change := describe_change(model, example_input, install):
+        warnings.warn(
+            f"the new activations change the model's output for example_input {change}, so it "
+            "needs training; make_dynamic, with variant A or B, keeps the output",
+            stacklevel=3,
+        )
+    install()
     for slot, probes in trials:
-        if any(probe in replacements for probe in probes):
-            _install(slot, [replacements.get(probe, slot.activation) for probe in probes])
         for name, probe in zip(slot.names, probes, strict=True):
             if probe in replacements:
                 kind = type(replacements[probe]).__name__
                 logger.info("replaced %s%s with %s", slot.prefix, name, kind)
-    if not replacements:
-        logger.warning("replace_activations changed nothing; log at level INFO to see why")
-    return model
 
 
 def _check_arguments(model: nn.Module, new: object, old: tuple[type, ...]) -> None:
@@ -92,7 +113,7 @@ def _check_arguments(model: nn.Module, new: object, old: tuple[type, ...]) -> No
         raise ValueError(f"the model holds no {wanted}; pass as `old` one of its types: {found}")
 
 
-def _find_slots(
+def find_slots(
     model: nn.Module, old: tuple[type[nn.Module], ...], where: Callable[..., bool] | None
 ) -> list[Slot]:
     slots = []
@@ -171,7 +192,7 @@ def _install(slot: Slot, activations: Sequence[nn.Module]) -> None:
         setattr(slot.parent, name, activation)
 
 
-def _obstacle(probe: Probe) -> str | None:
+def _obstacle(probe: Probe, on_shrunk_maps: bool) -> str | None:
     calls = probe.calls
     if probe.has_other_arguments:
         return "it is not called with one floating-point tensor"
@@ -184,7 +205,10 @@ def _obstacle(probe: Probe) -> str | None:
     if any(not 2 <= len(call.shape) <= 5 for call in calls):
         return "its input is not (N, C) with up to three spatial dimensions"
     if all(call.shape[2:].numel() == 1 for call in calls):
-        return _TOO_SMALL if calls[0].is_shrunk else "its input has one position"
+        if not any(call.is_unpooled and len(call.shape) > 2 for call in calls):
+            return "its input has one position"
+        if not on_shrunk_maps:
+            return _TOO_SMALL
     if len({(call.shape[1], call.device) for call in calls}) > 1:
         return "one call site sees several channel counts or devices"
     if len({call.place for call in calls}) > 1:
@@ -194,9 +218,9 @@ def _obstacle(probe: Probe) -> str | None:
     return None
 
 
-def _build(new: Callable[[int], nn.Module], probe: Probe) -> nn.Module:
+def _build(new: Maker, probe: Probe) -> nn.Module:
     call = probe.calls[0]
-    module = new(call.shape[1])
+    module = new(probe.activation, call.shape[1])
     if not isinstance(module, nn.Module):
         raise TypeError(f"new({call.shape[1]}) must return a module, got {type(module).__name__}")
     # An activation may keep its input for backward, and need not overwrite it, unlike the old one.

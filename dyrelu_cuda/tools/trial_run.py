@@ -21,7 +21,6 @@ _CHANNELS_FIRST = (
     *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(F.batch_norm, F.group_norm, F.instance_norm),
 )
-# These leave one position however large the example is.
 _GLOBAL_POOLS = (
     *(F.adaptive_avg_pool1d, F.adaptive_avg_pool2d, F.adaptive_avg_pool3d),
     *(F.adaptive_max_pool1d, F.adaptive_max_pool2d, F.adaptive_max_pool3d),
@@ -36,7 +35,7 @@ class Call(NamedTuple):
     device: torch.device
     parameter_dtype: torch.dtype
     has_features_last: bool
-    is_shrunk: bool  # it has one position, but would have more for a larger example
+    is_unpooled: bool  # a larger example would give it more positions
     place: object
 
 
@@ -70,7 +69,7 @@ class Probe(nn.Module):
 
         watcher, caller, storage = self.watcher, sys._getframe(1), x.untyped_storage()
         if not watcher.training:
-            facts = watcher.has_features_last(x.shape), storage in watcher.shrunk
+            facts = watcher.has_features_last(x.shape), storage in watcher.unpooled
             place = (caller.f_code, caller.f_lasti)
             self.calls.append(Call(x.shape, x.device, _parameter_dtype(x), *facts, place))
         edits = edit_count(x)
@@ -93,19 +92,20 @@ class Watcher(TorchFunctionMode):
         super().__init__()
         self.training = False
         self.layer_outputs: list[tuple[torch.Size, bool]] = []
-        self.shrunk: WeakSet[UntypedStorage] = WeakSet()
+        # What is computed from the example by some way that has no global pool.
+        self.unpooled: WeakSet[UntypedStorage] = WeakSet()
         self.inputs: WeakKeyDictionary[UntypedStorage, list[Probe]] = WeakKeyDictionary()
         self.overwritten = _OverwrittenInputs()
 
     def run(self, model: nn.Module, example_input: Any) -> None:
         """Run the model in eval mode, and again for the branches that only training takes."""
-        self._run_once(model, example_input)
+        self.run_once(model, example_input)
         for probe in self.overwritten.read:
             probe.overwritten_input_is_read = True
         self.training = True
         # Many models need more to train than to predict, such as targets.
         with contextlib.suppress(Exception):
-            self._run_once(model, example_input)
+            self.run_once(model, example_input)
 
     def has_features_last(self, shape: torch.Size) -> bool:
         """Whether the last layer that could have made this shape has its features at the end."""
@@ -122,7 +122,7 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        operands = _dense_tensors((args, kwargs))
+        operands = dense_tensors((args, kwargs))
         watched = [(t, edit_count(t)) for t in operands if t.untyped_storage() in self.inputs]
 
         result = func(*args, **(kwargs or {}))
@@ -132,29 +132,21 @@ class Watcher(TorchFunctionMode):
                 probe.input_is_edited |= edit_count(tensor) != edits
         if func in _FEATURES_LAST or func in _CHANNELS_FIRST:
             self.layer_outputs.append((result.shape, func in _FEATURES_LAST))
-        if (
-            _has_one_position(result)
-            and func not in _GLOBAL_POOLS
-            and self._shrinks(func, operands)
-        ):
-            self.shrunk.add(result.untyped_storage())
+        is_unpooled = any(tensor.untyped_storage() in self.unpooled for tensor in operands)
+        if is_unpooled and not _pools(func, args, result):
+            self.unpooled.update(tensor.untyped_storage() for tensor in dense_tensors(result))
         return result
 
-    def _shrinks(self, func: Callable[..., Any], operands: list[Tensor]) -> bool:
-        if any(tensor.untyped_storage() in self.shrunk for tensor in operands):
-            return True
-        is_window = func in _CHANNELS_FIRST or "pool" in getattr(func, "__name__", "")
-        return is_window and not _has_one_position(operands[0])
-
-    def _run_once(self, model: nn.Module, example_input: Any) -> None:
+    def run_once(self, model: nn.Module, example_input: Any) -> Any:
         # Not train(): an overridden one may do things that cannot be undone. Norms stay in eval
         # mode, where they accept any batch and need no other rank.
         for module in model.modules():
             module.training = self.training and not isinstance(module, TORCH_NORMS)
+        self.unpooled.update(tensor.untyped_storage() for tensor in dense_tensors(example_input))
         with torch.no_grad(), self, self.overwritten:
             output = run_example(model, example_input)
         self.overwritten.finish()
-        del output
+        return output
 
 
 class _OverwrittenInputs(TorchDispatchMode):
@@ -171,7 +163,7 @@ class _OverwrittenInputs(TorchDispatchMode):
         # Memory that is still there at the next operation is held by some variable.
         for probe in self.probes.values():
             probe.overwritten_input_is_held = True
-        storages = (tensor.untyped_storage() for tensor in _dense_tensors((args, kwargs)))
+        storages = (tensor.untyped_storage() for tensor in dense_tensors((args, kwargs)))
         self.read.update(self.probes[storage] for storage in storages if storage in self.probes)
         return func(*args, **(kwargs or {}))
 
@@ -184,13 +176,16 @@ class _OverwrittenInputs(TorchDispatchMode):
             self.read.add(probe)
 
 
-def _dense_tensors(values: Any) -> list[Tensor]:
-    return [tensor for tensor in tensors_in(values) if tensor.layout == torch.strided]
+def dense_tensors(values: Any) -> list[Tensor]:
+    return [t for t in tensors_in(values) if t.layout == torch.strided and not t.is_nested]
 
 
-def _has_one_position(value: Any) -> bool:
-    is_map = isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
-    return is_map and value.dim() > 2 and value.shape[2:].numel() == 1
+def _pools(func: Callable[..., Any], args: Any, result: Any) -> bool:
+    """Whether the call leaves one position however large the example is."""
+    # A window that is a `torch.Size` was cut from the input's shape.
+    has_whole_window = "pool" in getattr(func, "__name__", "") and torch.Size in map(type, args)
+    may_pool = func in _GLOBAL_POOLS or func is F.linear or has_whole_window
+    return may_pool and all(tensor.shape[2:].numel() == 1 for tensor in dense_tensors(result))
 
 
 def _parameter_dtype(x: Tensor) -> torch.dtype:
