@@ -3,6 +3,7 @@
 python examples/train.py                      # DY-ReLU-B on scikit-learn's digits
 python examples/train.py --activation swish mish --fuse
 python examples/train.py --data /usr/share/datasets/fashion-mnist --epochs 2
+python examples/train.py --plot layers.png    # draws what each activation has learnt
 torchrun --nproc-per-node 2 examples/train.py
 """
 
@@ -13,6 +14,7 @@ import statistics
 import struct
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +37,7 @@ ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
     "dyrelu_a": dyrelu_cuda.DyReLUA,
     "dyrelu_b": dyrelu_cuda.DyReLUB,
     "dyrelu_c": dyrelu_cuda.DyReLUC,
+    "dynamic_swish": partial(dyrelu_cuda.DyReLUB, base="swish"),
     "swish": lambda _: dyrelu_cuda.Swish(),
     "swish_beta": lambda channels: dyrelu_cuda.Swish(learnable=True, channels=channels),
     "hardswish": lambda _: dyrelu_cuda.HardSwish(),
@@ -96,7 +99,7 @@ def build_network(activation: Callable[[int], nn.Module], image_size: int) -> nn
 
 
 def train(model: nn.Module, data: Split, epochs: int, batch_size: int, name: str) -> float:
-    """Returns the median seconds of a step. Under torchrun the ranks share each batch."""
+    """Returns the mean seconds of a step. Under torchrun the ranks share each batch."""
     device = data.images.device
     network = DistributedDataParallel(model) if dist.is_initialized() else model
     steps = len(data.labels) // batch_size
@@ -125,7 +128,7 @@ def train(model: nn.Module, data: Split, epochs: int, batch_size: int, name: str
             if dist.is_initialized():
                 dist.all_reduce(squared_error)  # Every rank must get the same slope.
             dyrelu_cuda.update_loss(model, squared_error / (steps * WORLD_SIZE))
-    return statistics.median(step_seconds)
+    return statistics.mean(step_seconds[1:] or step_seconds)  # The first may compile.
 
 
 @torch.no_grad()
@@ -133,6 +136,27 @@ def accuracy(model: nn.Module, data: Split) -> float:
     model.eval()
     guesses = torch.cat([model(images).argmax(1) for images in data.images.split(500)])
     return (guesses == data.labels).float().mean().item()
+
+
+@torch.no_grad()
+def plot_layers(model: nn.Module, images: Tensor, path: Path, points: int = 4000) -> None:
+    """Each activation's output against its input: a curve if it is static, else a cloud."""
+    from matplotlib.figure import Figure
+
+    units = [layer for layer in model.children() if isinstance(layer, nn.Sequential)]
+    figure = Figure(figsize=(2 * len(units), 2.4), layout="constrained")
+    chooser = torch.Generator().manual_seed(0)
+    x = images
+    for number, (unit, axes) in enumerate(zip(units, figure.subplots(1, len(units)), strict=True)):
+        before = unit.eval()[:-1](x)
+        x = unit[-1](before)
+        chosen = torch.randint(x.numel(), (points,), generator=chooser)
+        inputs, outputs = (values.flatten().cpu()[chosen] for values in (before, x))
+        axes.plot(inputs, outputs, ".", markersize=1, alpha=0.4)
+        axes.plot([inputs.min(), 0, inputs.max()], [0, 0, inputs.max()], color="red", linewidth=0.8)
+        axes.set(title=f"Layer {number + 1}", xlabel="input")
+    figure.supylabel("output (red: ReLU)", fontsize="medium")
+    figure.savefig(path, dpi=100)
 
 
 def set_up_device() -> torch.device:
@@ -156,6 +180,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--data", type=Path, help="folder of Fashion-MNIST's idx.gz files (default: digits)")
     add("--epochs", type=int, help="default: 10 on digits, 2 on Fashion-MNIST")
     add("--batch-size", type=int, default=64, help="over all ranks (default: 64)")
+    add("--plot", type=Path, metavar="PNG", help="draw the last activation's layers, as trained")
     add("--seed", type=int, default=0)
     args = parser.parse_args(argv)
 
@@ -182,6 +207,8 @@ def main(argv: list[str] | None = None) -> None:
         lines.append(f"{name:14} {accuracy(model, held_out):8.1%} {seconds * 1e3:8.1f}")
     if RANK == 0:
         print(*lines, sep="\n")
+        if args.plot:
+            plot_layers(model, held_out.images[:500], args.plot)
     if dist.is_initialized():
         dist.destroy_process_group()
 

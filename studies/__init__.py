@@ -1,0 +1,1 @@
+"""What the activations do for accuracy. Each study is one command."""
