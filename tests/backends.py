@@ -25,7 +25,7 @@ SANITIZED = os.environ.get("DYRELU_TEST_SANITIZED") == "1"
 @dataclass
 class Backend:
     name: str
-    calls: Counter = field(default_factory=Counter)  # of "forward" and "backward"
+    calls: Counter = field(default_factory=Counter)  # of "forward", "replay" and "backward"
 
     @property
     def device(self):
@@ -81,7 +81,7 @@ def sanitize_every_build():
 
 
 class Intercepted:
-    """Kernels whose entries go through intercept("forward" or "backward", entry, arguments)."""
+    """Kernels whose entries go through intercept("forward" or the like, entry, arguments)."""
 
     def __init__(self, kernels, intercept):
         self.kernels, self.intercept = kernels, intercept

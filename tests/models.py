@@ -92,6 +92,13 @@ def build(make):
     return model
 
 
+def with_exact_hardsigmoid(model):
+    for module in model.modules():
+        if type(module) is nn.Hardsigmoid:  # whose own gradient has only float32's digits of 1/6
+            module.forward = lambda x: nn.functional.relu6(x + 3) / 6
+    return model
+
+
 def assert_same(actual, expected):
     """Compare lists of float64 tensors as one vector: some gradients are zero but for rounding."""
     actual, expected = (torch.cat([t.flatten() for t in side]) for side in (actual, expected))

@@ -24,6 +24,7 @@ def model_and_data():
         nn.Conv2d(8, 8, 1),
         SideBySide(make(name, SHAPE) for name in names),
         randomised(dy.fuse(block)),
+        nn.Conv2d(8, 8, 1),  # It needs the block's output before FSDP gathers the block's weights.
     )
     return model.double().eval(), random_input(SHAPE, dtype=torch.float64)
 
@@ -38,12 +39,14 @@ def train(model, x):
     return [parameter.grad for parameter in model.parameters()]
 
 
-def rank_main(rank, wrapper, store):
+def rank_main(rank, wrapper, recompute, store):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=store.as_uri(), rank=rank, world_size=RANKS)
     expected = train(*model_and_data())
     model, x = model_and_data()
+    if recompute:
+        dy.fuse(model, recompute=True)
     if wrapper == "ddp":
         grads = train(nn.parallel.DistributedDataParallel(model), x.chunk(RANKS)[rank])
     else:
@@ -57,5 +60,6 @@ def rank_main(rank, wrapper, store):
 
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp2"])
-def test_two_ranks_match_one_process(wrapper, tmp_path):
-    torch.multiprocessing.spawn(rank_main, (wrapper, tmp_path / "store"), nprocs=RANKS)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_two_ranks_match_one_process(wrapper, recompute, tmp_path):
+    torch.multiprocessing.spawn(rank_main, (wrapper, recompute, tmp_path / "store"), nprocs=RANKS)

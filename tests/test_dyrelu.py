@@ -217,5 +217,5 @@ def test_state_dict_and_repr():
     assert (
         "40, k=3, hidden=5, gate='hard', init_slopes=(1.0, 0.0, 0.0), "
         "init_intercepts=(0.0, 0.0, 0.0), lambda_a=1.0, lambda_b=0.25, "
-        "temperature=10.0, divisor=2.0"
+        "base='relu', temperature=10.0, divisor=2.0"
     ) in repr(layer)

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from backends import using
+from matplotlib.image import imread
 from torch.nn.functional import cross_entropy
 
 import dyrelu_cuda
@@ -72,6 +73,12 @@ def test_losses_on_the_cuda_kernels_are_those_on_the_cpus(
     on_cuda, on_cpu = losses(cuda_kernels), losses("cpu")
     assert len(on_cpu) == 4
     assert on_cuda == pytest.approx(on_cpu, rel=1e-4)
+
+
+def test_draws_what_the_layers_learnt(tmp_path):
+    train.main(["--epochs", "1", "--fuse", "--plot", str(tmp_path / "layers.png")])
+    picture = imread(tmp_path / "layers.png")
+    assert (picture[..., 2] > picture[..., 0] + 0.2).sum() > 1000  # the blue points
 
 
 def test_reads_idx_files(tmp_path):

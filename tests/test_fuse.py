@@ -32,6 +32,7 @@ from models import (
     images,
     import_two_pairs,
     output_in_new_process,
+    with_exact_hardsigmoid,
 )
 from timm.layers import BatchNormAct2d, DropPath, GroupNormAct, SEModule, convert_sync_batchnorm
 from timm.layers.norm_act import FrozenBatchNormAct2d
@@ -64,10 +65,7 @@ CHAINS = {
 def stock_and_fused(make):
     stock = build(make)
     fused = fuse(copy.deepcopy(stock))
-    for module in stock.modules():
-        if type(module) is nn.Hardsigmoid:  # whose own gradient has only float32's digits of 1/6
-            module.forward = lambda x: F.relu6(x + 3) / 6
-    return stock, fused
+    return with_exact_hardsigmoid(stock), fused
 
 
 def mixed():

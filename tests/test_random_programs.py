@@ -1,14 +1,16 @@
 """Random module code gives the same outputs, gradients, buffers and errors once converted."""
 
+import contextlib
 import copy
 import random
 
 import pytest
 import torch
+from backends import using
 from models import build, counting_fused_calls, import_file
 from programs import program
 
-from dyrelu_cuda import DyReLUB, fuse, replace_activations
+from dyrelu_cuda import DyReLUB, fuse, make_dynamic, replace_activations
 
 PROGRAMS_PER_TEST = 25
 SHAPE = (3, 4, 3, 3)
@@ -40,7 +42,7 @@ def behaviour(model, stock):
     return seen
 
 
-def assert_behaves_alike(converted, stock, text):
+def assert_behaves_alike(converted, stock, text, tolerance=1e-9):
     actual, expected = behaviour(converted, stock), behaviour(stock, stock)
     for mode, step in expected.items():
         for name, value in step.items():
@@ -49,7 +51,7 @@ def assert_behaves_alike(converted, stock, text):
             )
             assert name in actual[mode], message
             error = (actual[mode][name] - value).double().norm()
-            assert error <= 1e-9 * max(value.double().norm(), 1), message
+            assert error <= tolerance * max(value.double().norm(), 1), message
     return sum("gradients" in step for step in expected.values())
 
 
@@ -77,6 +79,18 @@ def test_fuse(batch, tmp_path, monkeypatch):
             with_gradients += assert_behaves_alike(fused, stock, text)
     assert len(calls) >= PROGRAMS_PER_TEST
     assert with_gradients >= PROGRAMS_PER_TEST // 2
+
+
+@batches(2, 16)
+def test_recompute(batch, tmp_path, monkeypatch):
+    with using("cpu") as backend:
+        for seed, text, stock in programs(batch, tmp_path, monkeypatch):
+            if seed % 2:
+                with contextlib.suppress(KeyError):  # the program's own, for this example
+                    make_dynamic(stock, torch.randn(SHAPE, dtype=torch.float64))
+            recomputing = fuse(copy.deepcopy(stock), recompute=True)
+            assert_behaves_alike(recomputing, fuse(stock), text, tolerance=0)
+    assert backend.calls["replay"] >= 5
 
 
 @batches(1, 6)
