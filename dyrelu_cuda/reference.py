@@ -2,18 +2,25 @@
 
 These define the results: the kernels are tested against them, and they run wherever a kernel
 cannot (export, `torch.func`, double backward, other devices). They check no arguments.
+
+An export gets torch's own Swish, h-Swish, h-sigmoid and Mish, since runtimes have fused kernels for
+those patterns. They lack our guards for infinite input.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import partial, reduce
+from itertools import zip_longest
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import _defaults as default
+from ._maximum import Maximum, first_maximum, first_maximum_of_bounded
+from ._runtime.internals import is_deploying, is_plain_eager
 
 __all__ = [
     "dyrelu",
@@ -34,6 +41,13 @@ Function = Callable[[Tensor], Tensor]
 _SATURATED = 800.0
 
 
+class Lines(NamedTuple):
+    """One tensor for each piece, shaped to broadcast over x. There may be no intercepts."""
+
+    slopes: list[Tensor]
+    intercepts: list[Tensor]
+
+
 def widen(x: Tensor) -> Tensor:
     """`x` in the type that all arithmetic on it uses."""
     return x if x.dtype == torch.float64 else x.float()
@@ -48,22 +62,36 @@ def max_affine(
     base: str = default.BASE,
 ) -> Tensor:
     wide = widen(x)
+    lines = Lines(_columns(slopes, wide), [] if intercepts is None else _columns(intercepts, wide))
+    return _apply(wide, lines, attention, base, first_maximum).to(x.dtype)
 
-    def piece(k: int) -> Tensor:
-        over_space = (..., k) + (None,) * (x.dim() - 2)
-        line = wide * slopes[over_space].to(wide.dtype)
-        return line if intercepts is None else line + intercepts[over_space].to(wide.dtype)
 
-    best = piece(0)
-    for k in range(1, slopes.shape[2]):
-        other = piece(k)
-        if base == "relu":  # Not torch.maximum, which splits the gradient on a tie.
-            best = torch.where((other <= best) | best.isnan(), best, other)
-        else:
-            best = other + _BASES[base](best - other)
-    if attention is not None:
-        best = best * attention.to(wide.dtype)
-    return best.to(x.dtype)
+def _apply(
+    x: Tensor, lines: Lines, attention: Tensor | None, base: str, maximum: Maximum
+) -> Tensor:
+    first, *others = (_line(x, *terms) for terms in zip_longest(*lines))
+    if base == "relu":
+        y = reduce(maximum, others, first)
+    else:
+        y = others[0] + _BASES[base](first - others[0])
+    return y if attention is None else y * attention.to(x.dtype)
+
+
+def _line(x: Tensor, slope: Tensor, intercept: Tensor | None) -> Tensor:
+    if intercept is None:
+        return x * slope
+    if not is_plain_eager():
+        return x * slope + intercept
+    if x.is_cpu and x.is_contiguous():  # There addcmul uses no vectors.
+        return (x * slope).add_(intercept)
+    return torch.addcmul(intercept, x, slope)
+
+
+def _columns(table: Tensor, x: Tensor) -> list[Tensor]:
+    """Each `table[:, :, k]`, to broadcast over x. Split, as many runtimes cannot gather."""
+    table = table.to(x.dtype)[(...,) + (None,) * (x.dim() - 3)]
+    # Strided columns would keep a channels-last loop from using vectors.
+    return [(c if x.dim() > 2 else c.squeeze(2)).contiguous() for c in table.split(1, 2)]
 
 
 def dyrelu(
@@ -84,7 +112,7 @@ def dyrelu(
     divisor: float = default.DIVISOR,
 ) -> Tensor:
     wide = widen(x)
-    terms = dyrelu_terms(
+    lines, attention = dyrelu_terms(
         wide,
         partial(_linear, weight=fc1_weight, bias=fc1_bias),
         partial(_linear, weight=fc2_weight, bias=fc2_bias),
@@ -97,7 +125,7 @@ def dyrelu(
         temperature=temperature,
         divisor=divisor,
     )
-    return max_affine(wide, *terms, base=base).to(x.dtype)
+    return _apply(wide, lines, attention, base, first_maximum_of_bounded).to(x.dtype)
 
 
 def dyrelu_terms(
@@ -113,19 +141,17 @@ def dyrelu_terms(
     lambda_b: float,
     temperature: float,
     divisor: float,
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """The slopes, intercepts and attention that DY-ReLU hands to `max_affine`."""
+) -> tuple[Lines, Tensor | None]:
+    """The lines and the attention that the hyper-function chooses for x."""
     k = len(init_slopes)
-    rows = _rows(x)
     with without_autocast(x):
-        terms = fc2(F.relu(fc1(_pool(rows))))
-        scores = None if score is None else score(rows.transpose(1, 2)).squeeze(2)
+        terms = fc2(F.relu(fc1(_pool(x))))
+        scores = None if score is None else score(_rows(x).transpose(1, 2)).squeeze(2)
     # tanh(t / 2) is 2 sigmoid(t) - 1 without the cancellation.
     gated = F.hardtanh(terms / 3) if gate == "hard" else torch.tanh(terms / 2)
-    slopes = [init + lambda_a * gated[:, j :: 2 * k] for j, init in enumerate(init_slopes)]
-    intercepts = [
-        init + lambda_b * gated[:, k + j :: 2 * k] for j, init in enumerate(init_intercepts)
-    ]
+    columns = _columns(gated.reshape(-1, gated.shape[1] // (2 * k), 2 * k), x)
+    slopes = [_scaled(columns[j], lambda_a, init) for j, init in enumerate(init_slopes)]
+    intercepts = [_scaled(columns[k + j], lambda_b, init) for j, init in enumerate(init_intercepts)]
     attention = None
     if scores is not None:
         if not _is_empty(x):
@@ -133,7 +159,7 @@ def dyrelu_terms(
         shares = torch.softmax(scores / temperature, 1)
         attention = (shares * math.prod(x.shape[2:]) / divisor).clamp(max=1.0)
         attention = attention.reshape(x.shape[0], 1, *x.shape[2:])
-    return torch.stack(slopes, 2), torch.stack(intercepts, 2), attention
+    return Lines(slopes, intercepts), attention
 
 
 def squeeze_excite(
@@ -148,7 +174,7 @@ def squeeze_excite(
 ) -> Tensor:
     wide = widen(x)
     with without_autocast(x):
-        hidden = _linear(_pool(_rows(wide)), fc1_weight, fc1_bias)
+        hidden = _linear(_pool(wide), fc1_weight, fc1_bias)
         hidden = swish(hidden) if activation == "silu" else F.relu(hidden)
         logits = _linear(hidden, fc2_weight, fc2_bias)
     gain = hardsigmoid(logits) if gate == "hard" else torch.sigmoid(logits)
@@ -163,6 +189,11 @@ def without_autocast(x: Tensor) -> AbstractContextManager[object]:
 
 
 def swish(x: Tensor, beta: float | Tensor = default.BETA) -> Tensor:
+    if is_deploying():
+        wide = widen(x)
+        is_silu = not isinstance(beta, Tensor) and beta == 1
+        y = F.silu(wide) if is_silu else wide * torch.sigmoid(wide * per_channel(beta, wide))
+        return y.to(x.dtype)
     if _is_plainly_positive(beta):
         low = widen(x).clamp(min=-_SATURATED / beta)
         return (low * torch.sigmoid((low * beta).clamp(max=_SATURATED))).to(x.dtype)
@@ -177,16 +208,22 @@ def lisht(x: Tensor, beta: float | Tensor = default.BETA) -> Tensor:
 
 
 def mish(x: Tensor) -> Tensor:
+    if is_deploying():
+        return F.mish(x)
     low = widen(x).clamp(min=-_SATURATED)
     return (low * torch.tanh(F.softplus(low.clamp(max=_SATURATED)))).to(x.dtype)
 
 
 def hardswish(x: Tensor) -> Tensor:
+    if is_deploying():
+        return F.hardswish(x)
     wide = widen(x)
     return (wide.clamp(min=-3.0) * hardsigmoid(wide)).to(x.dtype)
 
 
 def hardsigmoid(x: Tensor) -> Tensor:
+    if is_deploying():
+        return F.hardsigmoid(x)
     # Not F.hardsigmoid, which has no second derivative.
     return ((F.hardtanh(widen(x), -3.0, 3.0) + 3) / 6).to(x.dtype)
 
@@ -215,9 +252,18 @@ def _is_empty(x: Tensor) -> bool:
     return not torch.jit.is_tracing() and x.numel() == 0
 
 
-def _pool(rows: Tensor) -> Tensor:
+def _pool(x: Tensor) -> Tensor:
+    if x.dim() == 2:
+        return x
+    space = list(range(2, x.dim()))
     # A mean of nothing is NaN, and would reach the weights' gradients.
-    return rows.sum(2) if _is_empty(rows) else rows.mean(2)
+    return x.sum(space) if _is_empty(x) else x.mean(space)
+
+
+def _scaled(gate: Tensor, scale: float, start: float) -> Tensor:
+    """`start + scale * gate`, without the steps that do nothing: each is a node in an export."""
+    gate = gate if scale == 1 else gate * scale
+    return gate if start == 0 else gate + start
 
 
 def _linear(v: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

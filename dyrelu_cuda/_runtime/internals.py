@@ -39,6 +39,10 @@ def is_observed() -> bool:
     )
 
 
+def is_plain_eager() -> bool:
+    return not (is_compiling() or is_observed())
+
+
 def is_recording_modules() -> bool:
     """Whether a tracer is noting down which module runs each operator."""
     return is_exporting() if is_compiling() else _is_tracing() or is_fx_symbolic_tracing()
@@ -54,6 +58,16 @@ def constant_when_compiled(function: Function) -> Function:
 def is_exporting() -> bool:
     """Dynamo must run this: where torch 2.11 traces the flag, `torch.compile` too reads True."""
     return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
+def is_exporting_onnx() -> bool:
+    return (is_exporting() or _is_tracing()) and torch.onnx.is_in_onnx_export()
+
+
+def is_deploying() -> bool:
+    """Whether the operations are being recorded for another runtime."""
+    return is_exporting() or is_exporting_onnx()
 
 
 @constant_when_compiled
@@ -127,11 +141,7 @@ def is_plain_gradient(grad: Tensor) -> bool:
 def is_plain_host_value(tensor: Tensor) -> bool:
     """Whether reading the tensor as a number waits for no device, and hides it from nobody."""
     return (
-        not is_compiling()
-        and type(tensor) is Tensor
-        and tensor.is_cpu
-        and not tensor.requires_grad
-        and not is_observed()
+        is_plain_eager() and type(tensor) is Tensor and tensor.is_cpu and not tensor.requires_grad
     )
 
 

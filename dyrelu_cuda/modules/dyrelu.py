@@ -91,9 +91,11 @@ class _DyReLU(nn.Module):
         check.feature_map(x)
         check.channels(x, self.channels)
         fc1, fc2, *score = (_in_own_dtype(layer) for layer in self._layers())
-        return reference.dyrelu_terms(
+        lines, attention = reference.dyrelu_terms(
             reference.widen(x), fc1, fc2, score[0] if score else None, **self._op.line_options()
         )
+        slopes, intercepts = (torch.stack([c.flatten(1) for c in table], 2) for table in lines)
+        return slopes, intercepts, attention
 
     def has_plain_layers(self) -> bool:
         """Whether the weights alone say what the linear layers compute."""
