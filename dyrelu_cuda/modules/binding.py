@@ -1,9 +1,12 @@
 """Each activation module that has kernels, ours and torch's, and how to read its op from it."""
 
 from collections.abc import Callable
+from functools import lru_cache
+from operator import attrgetter
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_compiling
 
 from .._ops import max_affine, pointwise
 from .._ops.activations import ACTIVATIONS, Activation
@@ -25,16 +28,27 @@ def module_of(row: Activation) -> type[nn.Module] | None:
 def binder(name: str, attributes: tuple[str, ...]) -> Binder:
     """For a module that holds the named activation's parameters in these attributes."""
 
+    plain = pointwise.WITHOUT_CONSTANTS[name], ()
+
     def bind_none(_: nn.Module) -> tuple[Op, Tensors]:
-        return pointwise.WITHOUT_CONSTANTS[name], ()
+        return plain
 
     def bind_one(module: nn.Module) -> tuple[Op, Tensors]:
         return pointwise.bind_one(name, attribute(module, attributes[0]))
 
     def bind(module: nn.Module) -> tuple[Op, Tensors]:
-        return pointwise.bind(name, *[attribute(module, each) for each in attributes])
+        values = read(module)
+        if is_compiling() or set(map(type, values)) != {float}:
+            return pointwise.bind(name, *values)
+        return _bind_floats(name, *values)
 
-    return {0: bind_none, 1: bind_one}.get(len(attributes), bind)
+    if len(attributes) < 2:
+        return bind_one if attributes else bind_none
+    read = attrgetter(*attributes)
+    return bind
+
+
+_bind_floats = lru_cache(pointwise.bind)  # A new op for each call would cost as much as the rest.
 
 
 def _bind_max_affine(_: MaxAffine, *arguments: Any) -> tuple[Op, Tensors]:

@@ -101,7 +101,7 @@ def activation_obstacle(act: Any) -> str | None:
 def norm_act(norm: Any, act: Any, x: Tensor, *args: Any, residual: Any = None) -> Tensor:
     """`act(norm(x) + residual, *args)` for any two callables, fused as far as that is possible."""
     u = None
-    if norm_obstacle(norm) is None:
+    if norm_obstacle(norm) is None and isinstance(x, Tensor) and not is_tracing():
         whole = activation_obstacle(act) is None
         y = try_fused(norm, act, x, args, residual) if whole else None
         if y is not None:
@@ -123,10 +123,9 @@ def try_fused(
 ) -> Tensor | None:
     """`act(norm(x) + residual, *args)`, or None, with nothing changed, if the modules must run.
 
-    Both are free of obstacles. `kind` is the class to read `norm` as, if not its own.
+    Both are free of obstacles, and nothing is tracing. `kind` is the class to read `norm` as, if
+    not its own.
     """
-    if not isinstance(x, Tensor) or is_tracing():
-        return None
     read = reader_for(kind or type(norm))
     found = read(norm, x) if read else None
     if found is None:
@@ -153,17 +152,14 @@ def is_like(residual: Any, x: Tensor) -> bool:
     )
 
 
-def _check_addition(x: Any, residual: Any) -> None:
+def _check_addition(x: Tensor, residual: Any) -> None:
     """Raises now what adding the residual would raise after the norm has updated its statistics."""
-    if isinstance(x, Tensor) and residual is not None and not is_tracing():
-        if not isinstance(residual, Tensor | int | float):
-            raise TypeError(f"residual must be a tensor or a number, got {type(residual).__name__}")
-        if isinstance(residual, Tensor):
-            torch.broadcast_shapes(x.shape, residual.shape)
-            if residual.device != x.device and (residual.dim() or not residual.is_cpu):
-                raise ValueError(
-                    f"residual must be on x's device, {x.device}, got {residual.device}"
-                )
+    if not isinstance(residual, Tensor | int | float | None):
+        raise TypeError(f"residual must be a tensor or a number, got {type(residual).__name__}")
+    if isinstance(residual, Tensor):
+        torch.broadcast_shapes(x.shape, residual.shape)
+        if residual.device != x.device and (residual.dim() or not residual.is_cpu):
+            raise ValueError(f"residual must be on x's device, {x.device}, got {residual.device}")
 
 
 @torch.fx.wrap

@@ -97,8 +97,8 @@ def lazy_method(callee: Any, recomputing: bool) -> tuple[Callable[..., Any], nn.
     binding = binding_of(callee.__dict__.get("forward") if is_module else callee)
     if binding is None or (is_module and not calls_forward_only(callee)):
         return None
-    module, method = binding.module(), binding.method
-    if method is None or method.lazy is None or not method.is_current(module):
+    module, method = binding.reference(), binding.method
+    if module is None or method is None or method.lazy is None or not method.is_current(module):
         return None
     # Recomputation begins where a method is entered in the usual way.
     return None if method.recomputes and not recomputing else (method.lazy, module)

@@ -119,13 +119,13 @@ class Run:
 
         if kind in BINDERS and kind is not nn.Identity:
             y = self._activate(callee, x, args) if type(x) is Pending and not kwargs else None
+        elif kind not in TORCH_NORMS and (found := lazy_method(callee, self.recomputes)):
+            lazy, module = found
+            return lazy(module, self, x, *args, **kwargs)
         elif kind in TORCH_NORMS or reader_for(kind) is not None:
             x = self.value(x)
             can_defer = not args and not kwargs and is_dense(x) and runs_as_shipped(callee)
             y = self.defer(callee, x) if can_defer else None
-        elif (found := lazy_method(callee, self.recomputes)) is not None:
-            lazy, module = found
-            return lazy(module, self, x, *args, **kwargs)
         elif type(x) is not Pending:
             y = None
         elif layers.is_identity(callee, x.x if x.value is None else x.value, args, kwargs):
