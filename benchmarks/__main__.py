@@ -13,10 +13,13 @@ from tqdm import tqdm
 
 import dyrelu_cuda
 from benchmarks import tables
+from benchmarks.cells import MODEL_SUITES, Cell
 from benchmarks.contenders import COMPILED
+from benchmarks.deploy import measure_deployment
 from benchmarks.measure import measure
 from benchmarks.options import build_parser, select_cells
-from benchmarks.results import Run, Setting
+from benchmarks.results import Row, Run, Setting
+from benchmarks.training import measure_training
 
 
 def command_line(argv: list[str], setting: Setting) -> str:
@@ -27,6 +30,16 @@ def command_line(argv: list[str], setting: Setting) -> str:
     return shlex.join(
         [*prefix, "python", "-m", "benchmarks", *output_parser.parse_known_args(argv)[1]]
     )
+
+
+def measure_cell(
+    cell: Cell, device: torch.device, names: list[str], args: argparse.Namespace
+) -> list[Row]:
+    if cell.suite == "deploy":
+        return measure_deployment(cell, names, args.rounds)
+    if cell.suite in MODEL_SUITES:
+        return measure_training(cell, device, names, args.rounds)
+    return measure(cell, device, names, args.budget, args.rounds, args.cuda_graphs)
 
 
 def main(argv: list[str]) -> int:
@@ -58,7 +71,7 @@ def main(argv: list[str]) -> int:
             dyrelu_cuda.functional.swish(torch.ones(1, device=device, dtype=dtype))
         for cell in tqdm(chosen, unit="cell", disable=None):
             try:
-                rows = measure(cell, device, names, args.budget, args.rounds, args.cuda_graphs)
+                rows = measure_cell(cell, device, names, args)
             except Exception:  # One broken cell must not cost the rest of a long run.
                 run.failures.append(f"{cell.suite}: {cell}")
                 tqdm.write(f"{cell} failed:\n{traceback.format_exc()}")
@@ -72,7 +85,10 @@ def main(argv: list[str]) -> int:
         print("Stopped early.")
 
     summary = (
-        tables.speedup_table(run.rows),
+        tables.layer_table(run.rows),
+        tables.step_table(run.rows),
+        tables.memory_table(run.rows),
+        tables.deployment_table(run.rows),
         tables.loss_table(run.rows),
         tables.threshold_table(run.rows),
         tables.target_table(run),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from dyrelu_cuda._ops.activations import ACTIVATIONS
+from dyrelu_cuda._ops.activations import ACTIVATIONS, DYNAMIC_FORM_FUNCTORS
 
 Shape = tuple[int, ...]
 
@@ -15,6 +15,7 @@ DTYPES = ("float32", "bfloat16", "float16")
 LAYOUTS = ("contiguous", "channels_last")
 
 DYRELU = ("dyrelu_b", "dyrelu_a", "dyrelu_c")
+DYNAMIC_FORMS = tuple(f"dynamic_{base}" for base in DYNAMIC_FORM_FUNCTORS)
 SWISH = ("swish", "swish_beta", "hardswish", "mish")
 # The package's activations that have a module of ours, by their name here.
 TABLE = {{"leaky_relu": "loss_relu"}.get(a.name, a.name): a for a in ACTIVATIONS if a.module}
@@ -22,11 +23,13 @@ MINOR = tuple(name for name in TABLE if name not in SWISH)
 NORM = ("bn_swish", "bn_dyrelu_b")
 RESIDUAL = ("bn_add_relu", "frozen_bn_add_relu")
 CHAINS = ("gn_swish", *RESIDUAL, "bn_max_affine", "squeeze_excite")
-LAYERS = (*DYRELU, *NORM, *CHAINS, *SWISH, *MINOR, "max_affine")
-MODELS = ("mobilenet_v2", "efficientnet_b0")
+LAYERS = (*DYRELU, *NORM, *CHAINS, *DYNAMIC_FORMS, *SWISH, *MINOR, "max_affine")
+# torchvision's, some with DY-ReLU-B for every ReLU or ReLU6.
+DYRELU_MODELS = ("mobilenet_v2_dyrelu", "resnet50_dyrelu")
+MODELS = (*DYRELU_MODELS, "mobilenet_v2", "efficientnet_b0", "densenet121")
 STACKED = (*NORM, "bn_relu")
 OPS = (*LAYERS, "bn_relu", *MODELS)
-PIECEWISE = (*DYRELU, "bn_dyrelu_b", "max_affine", "bn_max_affine", "mobilenet_v2")
+PIECEWISE = (*DYRELU, "bn_dyrelu_b", "max_affine", "bn_max_affine", *DYNAMIC_FORMS, *DYRELU_MODELS)
 
 TYPICAL = (32, 192, 28, 28)
 MOBILENET = (TYPICAL, (32, 960, 7, 7), (32, 32, 112, 112), (32, 576, 14, 14))
@@ -99,6 +102,11 @@ SUITES = {
         [Grid(CHAINS, [TYPICAL, MOBILENET[3]])],
         modes=["training"],
     ),
+    "dynamic": Suite(
+        "the dynamic forms of ReLU6, Swish, h-Swish and Mish",
+        [Grid(DYNAMIC_FORMS, [TYPICAL, MOBILENET[3]])],
+        modes=["training"],
+    ),
     "swish": Suite(
         "Swish, Swish-β per channel, h-Swish and Mish; layout matters to Swish-β alone",
         [
@@ -112,9 +120,25 @@ SUITES = {
         modes=["inference"],
     ),
     "models": Suite(
-        "MobileNetV2 with DY-ReLU-B, and EfficientNet-B0, after `fuse`",
-        [Grid(MODELS, [(16, 3, 224, 224)], FLOAT32)],
+        "whole training steps of MobileNetV2 with DY-ReLU-B, eager and compiled",
+        [Grid(DYRELU_MODELS[:1], [(16, 3, 224, 224)], FLOAT32, CHANNELS_LAST)],
         modes=["training"],
+    ),
+    "memory": Suite(
+        "memory against time in whole training steps, with each way of keeping less",
+        [Grid(MODELS, [(16, 3, 224, 224)], FLOAT32, CHANNELS_LAST)],
+        modes=["training"],
+    ),
+    "deploy": Suite(
+        "one image through MobileNetV2 with DY-ReLU-B, on each route; always on the CPU",
+        [Grid(DYRELU_MODELS[:1], [(1, 3, 224, 224)], FLOAT32, CHANNELS_LAST)],
+        modes=[
+            "eager",
+            "onnxruntime",
+            "onnxruntime, int8",
+            "onnxruntime, int8 linear layers",
+            "AOTInductor",
+        ],
     ),
     "overhead": Suite(
         "one call on a tiny tensor, beside `F.silu`",
@@ -145,14 +169,15 @@ SUITES = {
         modes=["training"],
     ),
     "large": Suite(
-        "every layer on more than 256 MB, without torch.compile; for GPUs, runs only when named",
+        "every layer on more than 256 MB, without torch.compile; for GPUs",
         [Grid(LAYERS, [(256, 192, 56, 56)])],
         modes=["training"],
     ),
 }
-DEFAULT_SUITES = [name for name in SUITES if name != "large"]
+MODEL_SUITES = ("models", "memory", "deploy")
+DEFAULT_SUITES = [name for name in SUITES if name not in ("large", *MODEL_SUITES)]
 HOST_SUITES = ("overhead", "host")  # Timed by the host's clock on every device.
-RANDOM_SUITES = ["dyrelu", "norm", "swish", "inference", "others", "chains"]
+RANDOM_SUITES = ["dyrelu", "norm", "swish", "inference", "others", "chains", "dynamic"]
 
 
 def grid_cells(suites: Sequence[str], ops: Sequence[str] | None, **axes: Any) -> list[Cell]:
@@ -174,7 +199,8 @@ def random_cells(
     kinds = dict.fromkeys((cell.suite, cell.op) for cell in grid_cells(suites, ops))
     cells = []
     for suite, op in itertools.islice(itertools.cycle(kinds), count):
-        grid = replace(Grid([op], [random_shape(rng)], DTYPES, ks=[2, 3]), **axes)
+        ks = [2] if op in DYNAMIC_FORMS else [2, 3]
+        grid = replace(Grid([op], [random_shape(rng)], DTYPES, ks=ks), **axes)
         cells.append(rng.choice(list(grid.cells(suite))))
     return cells
 

@@ -1,6 +1,5 @@
 """Builds the modules that compete in a cell, all with the same random weights."""
 
-import copy
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 
 import dyrelu_cuda
 from benchmarks import peers
-from benchmarks.cells import CHAINS, DYRELU, NORM, TABLE, Cell
+from benchmarks.cells import CHAINS, DYNAMIC_FORMS, DYRELU, TABLE, Cell
 from benchmarks.chains import batch_norm, build_chain
 from benchmarks.pinned import Pinned, WithKernels, WithReference
 from dyrelu_cuda.modules.binding import module_of
@@ -25,13 +24,20 @@ CONTENDERS = {
     "kernel": "`torch.compile` of `ours`, made to call our kernels at every size",
     "reference": "`torch.compile` of `ours`, made to compile our PyTorch reference at every size",
     "permute": "DY-ReLU as it is usually written, with `permute` and `max`",
-    "relu": "the same layer or model with the stock ReLU in place of DY-ReLU",
+    "relu": "the same layer with ReLU in place of DY-ReLU",
     "relu_compiled": "`torch.compile` of BatchNorm and ReLU",
     "silu": "a bare call of `F.silu`",
-    "floor": "our kernels with next to no arithmetic: leaky ReLU alone, ReLU after BatchNorm",
     "copy": "a copy of the input into memory that is already allocated",
+    "stock": "torchvision's model, with its own activations",
+    "plain": "the model with DY-ReLU as `eager` has it",
+    "ours_compiled": "`torch.compile` of our model",
+    "stock_compiled": "`torch.compile` of `stock`",
+    "plain_compiled": "`torch.compile` of `plain`",
+    "recompute": "our model, with `fuse(recompute=True)`",
+    "checkpoint": "our model, with `torch.utils.checkpoint` around each block",
+    "budget": "`torch.compile` of our model, with `activation_memory_budget=0.5`",
 }
-COMPILED = ("compiled", "kernel", "reference", "relu_compiled")
+COMPILED = ("kernel", "reference", "budget", *(name for name in CONTENDERS if "compiled" in name))
 
 STACK_DEPTH = 20
 
@@ -63,8 +69,6 @@ POINTWISE["swish_beta"] = (lambda c: dyrelu_cuda.Swish(learnable=True, channels=
 
 def build_contenders(cell: Cell) -> dict[str, Contender]:
     """Everyone who can compete in `cell`, but `copy`. `ours` and `eager` are always there."""
-    if cell.suite == "models":
-        return build_models(cell)
     if cell.suite == "compiled":
         return build_blocks(cell)
     if cell.suite == "host":
@@ -77,8 +81,6 @@ def build_contenders(cell: Cell) -> dict[str, Contender]:
     entrants: dict[str, Contender] = {form: build_layer(cell, form) for form in ("ours", "eager")}
     if cell.suite == "overhead":
         return entrants | {"silu": F.silu}
-    if cell.op not in CHAINS:
-        entrants["floor"] = build_floor(cell)
     if cell.op in (*DYRELU, "max_affine"):
         entrants["permute"] = build_layer(cell, "permute")
     if cell.k and cell.op not in CHAINS:
@@ -94,13 +96,6 @@ def build_contenders(cell: Cell) -> dict[str, Contender]:
 def compiled(module: Contender) -> Contender:
     # With fullgraph, a graph break or the recompile limit is an error, not a quiet eager run.
     return torch.compile(module, fullgraph=True, dynamic=False)
-
-
-def build_floor(cell: Cell) -> Contender:
-    """The least that any kernel for `cell.op` must do: allocate, read, write, and be called."""
-    if cell.op in NORM:
-        return dyrelu_cuda.BatchNormAct(*build_layer(cell, "relu").children())
-    return partial(dyrelu_cuda.functional.leaky_relu, slope=0.5)
 
 
 def build_layer(cell: Cell, form: str) -> nn.Module:
@@ -131,6 +126,11 @@ def build_activation(cell: Cell, form: str) -> nn.Module:
     }
     if cell.op == "max_affine":
         return peers.MaxAffine(batch, channels, cell.k, maximums[form])
+    if cell.op in DYNAMIC_FORMS:
+        base = cell.op.removeprefix("dynamic_")
+        if form == "ours":
+            return dyrelu_cuda.DyReLUB(channels, k=cell.k, base=base)
+        return peers.DyReLU("b", channels, cell.k, partial(peers.dynamic_form, base))
     variant = cell.op.removeprefix("dyrelu_")
     if form == "ours":
         return getattr(dyrelu_cuda, f"DyReLU{variant.upper()}")(channels, k=cell.k)
@@ -157,30 +157,6 @@ def build_block(cell: Cell, form: str) -> nn.Module:
         build_layer(cell, form),
         randomized(nn.Conv2d(channels, max(channels // 6, 1), 1, bias=False)),
     )
-
-
-def build_models(cell: Cell) -> dict[str, Contender]:
-    import torchvision  # Slow to import, and only this suite needs it.
-
-    stock = torchvision.models.get_model(cell.op)
-    floor = copy.deepcopy(stock)
-    for name, module in list(floor.named_modules()):
-        if isinstance(module, nn.SiLU):
-            floor.set_submodule(name, nn.ReLU())
-    floor = dyrelu_cuda.fuse(floor)
-    if cell.op == "efficientnet_b0":
-        return {"ours": dyrelu_cuda.fuse(copy.deepcopy(stock)), "eager": stock, "floor": floor}
-
-    def with_dyrelu(form: str) -> nn.Module:
-        return dyrelu_cuda.replace_activations(
-            copy.deepcopy(stock),
-            torch.randn(2, *cell.shape[1:]),
-            lambda channels: build_layer(replace(cell, op="dyrelu_b", shape=(1, channels)), form),
-            old=nn.ReLU6,
-        )
-
-    ours = dyrelu_cuda.fuse(with_dyrelu("ours"))
-    return {"ours": ours, "eager": with_dyrelu("eager"), "relu": stock, "floor": floor}
 
 
 @torch.no_grad()

@@ -1,4 +1,4 @@
-"""Runs one cell: checks that ours agrees with plain PyTorch, then measures memory and time."""
+"""Runs one cell of a layer: checks ours against plain PyTorch, then measures memory and time."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,8 +15,6 @@ from benchmarks.results import Row
 # Relative L2 errors. They tell one function from another; the tests hold the tight bounds.
 LAYER_TOLERANCE = 0.02
 MODEL_TOLERANCE = 0.1  # Many layers amplify rounding, and move elements across kinks.
-
-CONVOLUTIONAL_SUITES = ("models", "compiled")
 
 
 @dataclass
@@ -72,16 +70,16 @@ def measure(
     torch.manual_seed(0)
     modes = SUITES[cell.suite].modes
     needs_grad = "forward" in modes or "training" in modes
-    x = random_input(cell, device).requires_grad_(needs_grad and cell.suite != "models")
-    autocast = cell.suite in CONVOLUTIONAL_SUITES and x.dtype != torch.float32
+    x = random_input(cell, device).requires_grad_(needs_grad)
+    autocast = cell.suite == "compiled" and x.dtype != torch.float32
     trials = {name: Trial(each, x, autocast) for name, each in build_contenders(cell).items()}
     for trial in trials.values():
         trial.module.to(device).train(needs_grad)
-        if cell.suite in CONVOLUTIONAL_SUITES and cell.layout == "channels_last":
+        if cell.suite == "compiled" and cell.layout == "channels_last":
             trial.module.to(memory_format=torch.channels_last)
 
     with torch.set_grad_enabled(needs_grad):
-        tolerance = MODEL_TOLERANCE if cell.suite in ("models", "host") else LAYER_TOLERANCE
+        tolerance = MODEL_TOLERANCE if cell.suite == "host" else LAYER_TOLERANCE
         for name in ("ours", "kernel"):
             if name in names and name in trials:
                 # TF32 convolutions, torch's default, would round more than the layer under test.
@@ -96,7 +94,7 @@ def measure(
             name: partial(trial.forward_backward, grad) if mode == "training" else trial.forward
             for name, trial in trials.items()
         }
-        if "copy" in names and cell.suite not in (*CONVOLUTIONAL_SUITES, *HOST_SUITES):
+        if "copy" in names and cell.suite not in ("compiled", *HOST_SUITES):
             steps["copy"] = partial(torch.zeros_like(x).copy_, x.detach())
         grad_mode = torch.set_grad_enabled(mode != "inference")
         with grad_mode, torch.compiler.set_stance("fail_on_recompile"):

@@ -30,7 +30,9 @@ def build_parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add(
-        "suites", nargs="*", help="in order, after one cell of each target (default: all but large)"
+        "suites",
+        nargs="*",
+        help="in order, after one cell of each target (default: all the layers' but large)",
     )
     add("--device", choices=["cpu", "cuda"], default=DEFAULT_DEVICE)
     add("--op", nargs="+", choices=cells.OPS, help="only these of the suites' ops")

@@ -17,13 +17,21 @@ def over_space(values: Tensor, x: Tensor) -> Tensor:
     return values.to(x.dtype).reshape(*values.shape, *[1] * (x.dim() - 2))
 
 
-def chained_maximum(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
-    """The fastest eager form."""
-    pieces = [
+def lines(x: Tensor, slopes: Tensor, intercepts: Tensor) -> list[Tensor]:
+    return [
         torch.addcmul(over_space(intercept, x), over_space(slope, x), x)
         for slope, intercept in zip(slopes.unbind(-1), intercepts.unbind(-1), strict=True)
     ]
-    return functools.reduce(torch.maximum, pieces)
+
+
+def chained_maximum(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
+    """The fastest eager form."""
+    return functools.reduce(torch.maximum, lines(x, slopes, intercepts))
+
+
+def dynamic_form(base: str, x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
+    first, second = lines(x, slopes, intercepts)
+    return second + getattr(nn.functional, {"swish": "silu"}.get(base, base))(first - second)
 
 
 def permuted_maximum(x: Tensor, slopes: Tensor, intercepts: Tensor) -> Tensor:
@@ -63,7 +71,7 @@ class DyReLU(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         pooled = x.flatten(2).mean(2).to(self.fc1.weight.dtype)
         gate = 2 * self.fc2(self.fc1(pooled).relu()).sigmoid() - 1
-        slopes, intercepts = gate.view(len(x), -1, 2 * self.k).chunk(2, dim=-1)
+        slopes, intercepts = gate.view(x.shape[0], -1, 2 * self.k).chunk(2, dim=-1)
         y = self.maximum(x, self.init_slopes + slopes, 0.5 * intercepts)
         if self.attention is None:
             return y

@@ -10,22 +10,24 @@ from typing import Any
 
 import torch
 
-from benchmarks.cells import CHAINS, DYRELU, NORM, Cell
+from benchmarks.cells import CHAINS, DYNAMIC_FORMS, DYRELU, MODEL_SUITES, NORM, Cell
 
 # The passes over a tensor that an op must make: forward, and with backward.
-PASSES = dict.fromkeys(DYRELU + NORM + CHAINS, (3, 8))
+PASSES = dict.fromkeys(DYRELU + DYNAMIC_FORMS + NORM + CHAINS, (3, 8))
 PASSES |= {"bn_add_relu": (4, 11), "frozen_bn_add_relu": (3, 7)}
 
 
 @dataclass(frozen=True)
 class Row:
-    """Medians for one cell in one mode: forward, training (with backward) or inference."""
+    """One cell in one mode, by contender. Seconds are medians for layers, and means for models."""
 
     cell: Cell
     mode: str
     input_bytes: int
     seconds: dict[str, float]
     kept_bytes: dict[str, int]
+    peak_bytes: dict[str, int] = field(default_factory=dict)
+    slowest: dict[str, float] = field(default_factory=dict)  # The seconds of a model's worst step.
 
     def speedup(self, *peers: str) -> float | None:
         """Over the fastest of `peers`; None unless all of them ran."""
@@ -37,8 +39,9 @@ class Row:
         """The speed-up over the fastest peer that a user would otherwise run."""
         if self.cell.suite == "overhead":
             return None
-        stands_in_for_relu = self.cell.op in ("bn_dyrelu_b", "mobilenet_v2")
-        if stands_in_for_relu and self.cell.suite != "compiled":
+        if self.cell.suite in MODEL_SUITES:
+            rivals = {"stock", "stock_compiled"}
+        elif self.cell.op == "bn_dyrelu_b" and self.cell.suite != "compiled":
             rivals = {"relu", "relu_compiled"}
         else:
             rivals = {"eager", "compiled", "permute"}

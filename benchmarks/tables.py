@@ -8,9 +8,37 @@ from statistics import geometric_mean
 
 from tabulate import tabulate
 
-from benchmarks.contenders import CONTENDERS
 from benchmarks.results import Row, Run
-from benchmarks.targets import TARGETS
+from benchmarks.targets import LAYER_SUITES, TARGETS
+
+NAMES = {
+    "dyrelu_a": "DY-ReLU-A",
+    "dyrelu_b": "DY-ReLU-B",
+    "dyrelu_c": "DY-ReLU-C",
+    "dynamic_relu6": "Dynamic ReLU6",
+    "dynamic_swish": "Dynamic Swish",
+    "dynamic_hardswish": "Dynamic h-Swish",
+    "dynamic_mish": "Dynamic Mish",
+    "swish": "Swish",
+    "swish_beta": "Swish, β for each channel",
+    "hardswish": "h-Swish",
+    "hardsigmoid": "h-sigmoid",
+    "mish": "Mish",
+    "lisht": "LiSHT",
+    "loss_relu": "Loss-driven ReLU",
+    "bn_swish": "BatchNorm + Swish",
+    "bn_dyrelu_b": "BatchNorm + DY-ReLU-B",
+    "bn_max_affine": "BatchNorm + MaxAffine",
+    "bn_add_relu": "BatchNorm + residual + ReLU",
+    "frozen_bn_add_relu": "Frozen BatchNorm + residual + ReLU",
+    "gn_swish": "GroupNorm + Swish",
+    "squeeze_excite": "Squeeze-and-excitation",
+    "mobilenet_v2": "MobileNetV2",
+    "mobilenet_v2_dyrelu": "MobileNetV2 with DY-ReLU-B",
+    "resnet50_dyrelu": "ResNet-50 with DY-ReLU-B",
+    "efficientnet_b0": "EfficientNet-B0",
+    "densenet121": "DenseNet-121",
+}
 
 
 def markdown(lines: Sequence[dict[str, object]]) -> str:
@@ -26,36 +54,86 @@ def mean_of(values: Iterable[float | None]) -> float | None:
     return geometric_mean(measured) if measured else None
 
 
-def grouped(rows: Iterable[Row]) -> dict[tuple[str, str, str], list[Row]]:
-    """The rows of each (suite, op, mode)."""
+def describe_row(row: Row) -> str:
+    times = "  ".join(f"{name} {seconds * 1e3:.3g}" for name, seconds in row.seconds.items())
+    return f"{row.cell} {row.mode}, ms:  {times}"
+
+
+def label_of(row: Row) -> str:
+    name = NAMES.get(row.cell.op, row.cell.op)
+    return name + (", inference" if row.mode == "inference" else "")
+
+
+def layer_rows(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    """By label, the rows that time one layer by itself, in training or in inference."""
     groups = defaultdict(list)
     for row in rows:
-        groups[row.cell.suite, row.cell.op, row.mode].append(row)
+        if row.cell.suite in LAYER_SUITES and row.mode != "forward":
+            groups[label_of(row)].append(row)
     return groups
 
 
-def describe_row(row: Row) -> str:
-    times = "  ".join(f"{name} {seconds * 1e3:.3g}" for name, seconds in row.seconds.items())
-    lead = f"  lead {row.lead():.2f}x" if row.lead() else ""
-    return f"{row.cell} {row.mode}, ms:  {times}{lead}"
-
-
-def speedup_table(rows: Iterable[Row]) -> str:
-    peers = [
-        name for name in CONTENDERS if name not in ("ours", "kernel", "reference", "floor", "copy")
-    ]
+def layer_table(rows: Iterable[Row]) -> str:
     return markdown(
         [
-            {"Suite": suite, "Op": op, "Mode": mode, "Cells": len(group)}
-            | {peer: mean_of(row.speedup(peer) for row in group) for peer in peers}
-            | {
-                "Lead": mean_of(map(Row.lead, group)),
-                "Worst lead": min(filter(None, map(Row.lead, group)), default=None),
-                "Floor share": mean_of(row.speedup("floor") for row in group),
-                "Copy share": mean_of(map(Row.copy_share, group)),
+            {
+                "Layer": label,
+                "Cases": len(group),
+                "Speed over eager": mean_of(row.speedup("eager") for row in group),
+                "Over torch.compile": mean_of(row.speedup("compiled") for row in group),
+                "Over ReLU": mean_of(row.speedup("relu") for row in group),
+                "Share of a copy's speed": mean_of(map(Row.copy_share, group)),
                 "Memory over eager": mean_of(row.kept("eager") for row in group),
             }
-            for (suite, op, mode), group in grouped(rows).items()
+            for label, group in layer_rows(rows).items()
+        ]
+    )
+
+
+def step_table(rows: Iterable[Row]) -> str:
+    return markdown(
+        [
+            {
+                "Model": label_of(row),
+                "Form": name,
+                "Mean step, ms": round(seconds * 1e3),
+                "Slowest step, ms": round(row.slowest[name] * 1e3),
+                "Speed over stock": row.seconds["stock"] / seconds
+                if "stock" in row.seconds
+                else None,
+            }
+            for row in rows
+            if row.cell.suite == "models"
+            for name, seconds in row.seconds.items()
+        ]
+    )
+
+
+def memory_table(rows: Iterable[Row]) -> str:
+    """Each form over the stock model: kept for backward / a step's peak / a step's time."""
+
+    def shares(row: Row, name: str) -> str:
+        figures = row.kept_bytes, row.peak_bytes, row.seconds
+        return " / ".join(f"{values[name] / values['stock']:.2f}" for values in figures)
+
+    return markdown(
+        [
+            {"Model": label_of(row), "Stock's peak, MB": round(row.peak_bytes["stock"] / 1e6)}
+            | {name: shares(row, name) for name in row.seconds if name != "stock"}
+            for row in rows
+            if row.cell.suite == "memory" and "stock" in row.seconds
+        ]
+    )
+
+
+def deployment_table(rows: Iterable[Row]) -> str:
+    return markdown(
+        [
+            {"Route": row.mode}
+            | {f"{name.capitalize()}, ms": seconds * 1e3 for name, seconds in row.seconds.items()}
+            | {"Ours over stock": (speedup := row.speedup("stock")) and 1 / speedup}
+            for row in rows
+            if row.cell.suite == "deploy"
         ]
     )
 
@@ -83,7 +161,6 @@ def target_table(run: Run) -> str:
                 "Cells": f"{len(scores)}, {left} not run" if left else len(scores),
                 "Mean": f"{mean:.2f}x" + (f" ({sign} {target.mean})" if target.mean else ""),
                 "Worst": f"{worst:.2f}x" + (f" ({sign} {target.worst})" if target.worst else ""),
-                "Limit": describe_limit(scores, worst_row) if target.metric.has_limit else None,
                 "Target": f"{verdict} so far" if left else verdict,
                 "Worst cell": str(worst_row.cell),
             }
@@ -117,21 +194,14 @@ def threshold_table(rows: Iterable[Row]) -> str:
     return markdown(lines)
 
 
-def describe_limit(scores: Sequence[tuple[float, Row]], worst: Row) -> str | None:
-    """What `floor` scores in our place: as a mean, and in our worst cell."""
-    limits = [(score / share, row) for score, row in scores if (share := row.speedup("floor"))]
-    if len(limits) < len(scores):
-        return None
-    in_worst = next(limit for limit, row in limits if row is worst)
-    return f"{geometric_mean(limit for limit, _ in limits):.2f}x, {in_worst:.2f}x"
-
-
 def loss_table(rows: Iterable[Row]) -> str:
-    """The cells where a rival is faster, worst first."""
-    losses = [(lead, row) for row in rows if (lead := row.lead()) and lead < 1]
-    return markdown(
-        [
-            {"Suite": row.cell.suite, "Lost cell": str(row.cell), "Mode": row.mode, "Lead": lead}
-            for lead, row in sorted(losses, key=lambda pair: pair[0])
-        ]
-    )
+    """For each layer that PyTorch beats somewhere: how often, and the worst case."""
+    lines: list[dict[str, object]] = []
+    for label, group in layer_rows(rows).items():
+        if losses := [(lead, row) for row in group if (lead := row.lead()) and lead < 1]:
+            worst, row = min(losses, key=lambda pair: pair[0])
+            lines.append(
+                {"Layer": label, "Slower in": f"{len(losses)} of {len(group)} cases"}
+                | {"Our speed at worst": worst, "There": str(row.cell).partition(" ")[2]}
+            )
+    return markdown(lines)

@@ -14,9 +14,20 @@ from . import findings
 from .runner import Step
 
 # In order of worth, since time may run out. Only the first list has peers to compile.
-LAYER_SUITES = ["dyrelu", "norm", "chains", "swish", "products", "inference", "others", "shapes"]
-GRAPHED_SUITES = [*LAYER_SUITES, "models", "large", "compiled"]
+LAYER_SUITES = [
+    "dyrelu",
+    "norm",
+    "chains",
+    "dynamic",
+    "swish",
+    "products",
+    "inference",
+    "others",
+    "shapes",
+]
+GRAPHED_SUITES = [*LAYER_SUITES, "large", "compiled"]
 ALL_SUITES = ["host", "overhead", *GRAPHED_SUITES]
+MODEL_OPTIONS = ["--shape", "32x3x224x224", "--no-compile"]
 PINNED = ["kernel", "reference"]
 TINY = ["--shape", "2x8x7x7", "--dtype", "float32", "--budget", "0"]
 
@@ -74,8 +85,9 @@ class Planner:
         return [
             self.build(),
             self.warm_up(90, *LAYER_SUITES),
-            self.benchmark("cuda", 260, *ALL_SUITES, *peers),
-            self.benchmark("cuda-graphs", 120, *GRAPHED_SUITES, *peers, "--cuda-graphs"),
+            self.benchmark("cuda", 220, *ALL_SUITES, *peers),
+            self.benchmark("cuda-models", 70, "models", "memory", *MODEL_OPTIONS),
+            self.benchmark("cuda-graphs", 90, *GRAPHED_SUITES, *peers, "--cuda-graphs"),
         ]
 
     def tuning(self) -> list[Step]:
