@@ -62,7 +62,7 @@ def max_affine(
     base: str = default.BASE,
 ) -> Tensor:
     wide = widen(x)
-    lines = Lines(_columns(slopes, wide), [] if intercepts is None else _columns(intercepts, wide))
+    lines = Lines(*([] if t is None else _columns(t, t.shape, wide) for t in (slopes, intercepts)))
     return _apply(wide, lines, attention, base, first_maximum).to(x.dtype)
 
 
@@ -87,9 +87,9 @@ def _line(x: Tensor, slope: Tensor, intercept: Tensor | None) -> Tensor:
     return torch.addcmul(intercept, x, slope)
 
 
-def _columns(table: Tensor, x: Tensor) -> list[Tensor]:
-    """Each `table[:, :, k]`, to broadcast over x. Split, as many runtimes cannot gather."""
-    table = table.to(x.dtype)[(...,) + (None,) * (x.dim() - 3)]
+def _columns(table: Tensor, shape: Sequence[int], x: Tensor) -> list[Tensor]:
+    """Each `[:, :, k]` of the table in this shape, to broadcast over x, without a gather."""
+    table = table.to(x.dtype).reshape(*shape, *[1] * (x.dim() - 3))
     # Strided columns would keep a channels-last loop from using vectors.
     return [(c if x.dim() > 2 else c.squeeze(2)).contiguous() for c in table.split(1, 2)]
 
@@ -147,11 +147,20 @@ def dyrelu_terms(
     with without_autocast(x):
         terms = fc2(F.relu(fc1(_pool(x))))
         scores = None if score is None else score(_rows(x).transpose(1, 2)).squeeze(2)
-    # tanh(t / 2) is 2 sigmoid(t) - 1 without the cancellation.
-    gated = F.hardtanh(terms / 3) if gate == "hard" else torch.tanh(terms / 2)
-    columns = _columns(gated.reshape(-1, gated.shape[1] // (2 * k), 2 * k), x)
-    slopes = [_scaled(columns[j], lambda_a, init) for j, init in enumerate(init_slopes)]
-    intercepts = [_scaled(columns[k + j], lambda_b, init) for j, init in enumerate(init_intercepts)]
+    starts, scales = (*init_slopes, *init_intercepts), (lambda_a,) * k + (lambda_b,) * k
+    groups = terms.shape[1] // (2 * k)
+    if gate == "sigmoid" and is_deploying():  # The fewest nodes, all of which runtimes quantise.
+        lows = terms.new_tensor(
+            [start - scale for start, scale in zip(starts, scales, strict=True)] * groups
+        )
+        values = (
+            torch.sigmoid(terms) * terms.new_tensor([2 * scale for scale in scales] * groups) + lows
+        )
+        columns = _columns(values, (-1, groups, 2 * k), x)
+    else:
+        # tanh(t / 2) is 2 sigmoid(t) - 1 without the cancellation.
+        gated = F.hardtanh(terms / 3) if gate == "hard" else torch.tanh(terms / 2)
+        columns = list(map(_scaled, _columns(gated, (-1, groups, 2 * k), x), scales, starts))
     attention = None
     if scores is not None:
         if not _is_empty(x):
@@ -159,7 +168,7 @@ def dyrelu_terms(
         shares = torch.softmax(scores / temperature, 1)
         attention = (shares * math.prod(x.shape[2:]) / divisor).clamp(max=1.0)
         attention = attention.reshape(x.shape[0], 1, *x.shape[2:])
-    return Lines(slopes, intercepts), attention
+    return Lines(columns[:k], columns[k:]), attention
 
 
 def squeeze_excite(
