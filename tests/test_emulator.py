@@ -48,8 +48,13 @@ DEFECTS = {
     ),
     "barrier in the reduction": (
         "cuda/collectives.cuh",
-        "    __syncthreads();\n    // Each row",
-        "    // Each row",
+        "values[i];\n  __syncthreads();",
+        "values[i];",
+    ),
+    "barrier before a product": (
+        "cuda/product.cuh",
+        "(staged_right);\n      __syncthreads();",
+        "(staged_right);",
     ),
     "one element past the row": (
         "cuda/planar.cuh",
@@ -85,24 +90,25 @@ def test_planted_defect_is_caught(defect, tmp_path):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize(("shape", "splits"), [((2, 192, 14, 14), 0), ((2, 8, 100, 152), 1)])
-def test_launches_of_dyrelu_b(shape, splits, layout):
-    """Backward, a sum that is split to fill the device costs one more."""
-    assert count_launches("dyrelu_b", shape, layout) == (4, 7 + splits)
+@pytest.mark.parametrize("shape", [(2, 192, 14, 14), (2, 8, 100, 152)])
+@pytest.mark.parametrize(
+    ("name", "launches"), [("dyrelu_a", (4, 5)), ("dyrelu_b", (4, 5)), ("bn_swish", (3, 3))]
+)
+def test_a_sum_that_is_split_to_fill_the_device_costs_no_launch(name, launches, shape, layout):
+    assert count_launches(name, shape, layout) == launches
 
 
 def test_launches_of_dyrelu_c():
     """The softmax each way, and the sum over samples for the attention's weight."""
-    assert count_launches("dyrelu_c", (2, 16, 7, 7), "channels_last") == (5, 9)
+    assert count_launches("dyrelu_c", (2, 16, 7, 7), "channels_last") == (5, 7)
 
 
 @pytest.mark.parametrize(
     ("name", "launches"),
     [
-        ("bn_swish", (3, 3)),
         ("gn_swish", (3, 4)),
-        ("bn_dyrelu_b", (5, 8)),
-        ("squeeze_excite", (4, 7)),
+        ("bn_dyrelu_b", (5, 6)),
+        ("squeeze_excite", (4, 5)),
     ],
 )
 def test_launches_of_chains(name, launches):

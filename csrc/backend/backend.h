@@ -29,7 +29,7 @@ struct Backend {
   PartialSums (*pool)(const Sweep&, Workspace&);
   PartialMoments (*moments)(const Sweep&, Workspace&);
   void (*reduce)(const Reduction&, DType);
-  void (*multiply)(const Product&, DType);
+  void (*multiply)(const Products&, DType);
   void (*softmax)(const Softmax&, DType);
 
   // The most multiply-adds for which `multiply` is the better choice than ATen.

@@ -72,7 +72,7 @@ struct RunningStatistics {
 // The means over positions that DY-ReLU needs after a norm, all (samples, channels). They follow
 // from each row's moments, and so cost no sweep.
 struct NormPooling {
-  Array row_moments;
+  PartialMoments row_moments;
   Array residual_mean;  // optional
   Array centred;        // written: of x - mean
   Array pooled;         // written: of the activation's input
@@ -125,8 +125,13 @@ struct FinalizeStatistics {
     });
     team.for_each(pooling.pooled ? sets.members() : 0, [&](int64_t member) {
       const int64_t c = sets.channel(i, member), row = sets.sample(o, member) * sets.channels + c;
-      const Moments<W> own = pooling.row_moments.as<Moments<W>>()[row];
-      const double centred = (double(own.pivot) - mean) + own.sum * pooling.per_position;
+      const int64_t parts = pooling.row_moments.parts;
+      const Moments<W>* own = pooling.row_moments.records.as<Moments<W>>() + (row - c) * parts + c;
+      double centred = 0;
+      for (int64_t part = 0; part < parts; ++part, own += sets.channels) {
+        centred += (double(own->pivot) - mean) * own->count + own->sum;
+      }
+      centred *= pooling.per_position;
       const double residual = pooling.residual_mean ? pooling.residual_mean.as<W>()[row] : 0;
       pooling.centred.as<W>()[row] = W(centred);
       pooling.pooled.as<W>()[row] = W(centred * gain(c) + offset(c) + residual);
@@ -156,8 +161,7 @@ struct FinalizeStatistics {
 
 // For each (sample, channel) row, the sums over positions from which a norm's gradients follow.
 struct NormSums {
-  Array sums;  // the Backward pass's, whose last two are the norm's
-  int64_t sums_per_channel;
+  RowSums sums;                // whose last two are the norm's
   Array pooled_grad, centred;  // under DY-ReLU, what its pool adds to those two
   Planes statistics;
 
@@ -166,11 +170,12 @@ struct NormSums {
   };
 
   template <class W>
-  DYRELU_INLINE Row row(int64_t n, int64_t c, int64_t channels) const {
+  DYRELU_INLINE Row row(int64_t n, int64_t part, int64_t c, int64_t channels) const {
     const int64_t at = n * channels + c;
-    const W* pair = sums.as<W>() + (at + 1) * sums_per_channel - 2;
+    const W* pair =
+        sums.values.as<W>() + ((n * sums.parts + part) * channels + c + 1) * sums.per_row - 2;
     double grad = pair[0], moment = pair[1];
-    if (pooled_grad) {
+    if (pooled_grad && part == 0) {
       grad += pooled_grad.as<W>()[at];
       moment += double(pooled_grad.as<W>()[at]) * centred.as<W>()[at];
     }
@@ -191,9 +196,11 @@ struct FinalizeGradients {
   template <class W, class Team>
   DYRELU_DEVICE_INLINE void run(int64_t o, int64_t i, const Team& team) const {
     const Planes& statistics = sums.statistics;
-    const auto total = team.template sum<2>(sets.members(), [&](int64_t member, double* totals) {
+    const int64_t parts = sums.sums.parts, members = sets.members();
+    const auto total = team.template sum<2>(members * parts, [&](int64_t t, double* totals) {
+      const int64_t member = parts == 1 ? t : (members == 1 ? 0 : t / parts);
       const int64_t n = sets.sample(o, member), c = sets.channel(i, member);
-      const NormSums::Row row = sums.row<W>(n, c, sets.channels);
+      const NormSums::Row row = sums.row<W>(n, t - member * parts, c, sets.channels);
       // A BatchNorm's members share their gain, which is applied to the totals.
       const double gain = sets.group_size ? statistics.at<W>(kGain, n, c) : 1;
       totals[0] += gain * row.bias, totals[1] += gain * row.weight;

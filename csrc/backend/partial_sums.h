@@ -54,6 +54,12 @@ inline PartialSums split_sums(Sweep& s, int64_t sums_per_channel, Parts parts,
           redirect(s.position_sums, parts.of_position_sums, s.shape.positions)};
 }
 
+// The Backward pass's sums, (samples, parts, channels, per_row), for a step that adds up the parts.
+struct RowSums {
+  Array values;
+  int64_t per_row, parts = 1;
+};
+
 // A table (samples, parts, channels) of centred Moments.
 struct PartialMoments {
   Array records;

@@ -44,4 +44,15 @@ struct Product {
   SumParts left_parts{};
 };
 
+// Products that do not depend on one another, and so can share a launch.
+struct Products {
+  static constexpr int kMax = 3;
+  Product items[kMax];
+  int count = 0;
+
+  void add(const Product& p) { items[count++] = p; }
+  const Product* begin() const { return items; }
+  const Product* end() const { return items + count; }
+};
+
 }  // namespace dyrelu

@@ -99,9 +99,11 @@ void multiply_as(const Product& p) {
   multiply_as<W>({1, p.rows, p.depth, {{&one}, 0, 0}, p.left, p.left_sums});
 }
 
-void multiply(const Product& p, DType dtype) {
-  if (p.left_parts.sums) reduce(p.left_parts, dtype);
-  visit_wide(dtype, [&](auto wide) { multiply_as<decltype(wide)>(p); });
+void multiply(const Products& all, DType dtype) {
+  for (const Product& p : all) {
+    if (p.left_parts.sums) reduce(p.left_parts, dtype);
+    visit_wide(dtype, [&](auto wide) { multiply_as<decltype(wide)>(p); });
+  }
 }
 
 void softmax(const Softmax& s, DType dtype) {

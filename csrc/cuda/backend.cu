@@ -32,13 +32,21 @@ void reduce(const Reduction& reduction, DType dtype) {
   });
 }
 
-void multiply(const Product& p, DType dtype) {
-  const SumParts& parts = p.left_parts;
-  const bool pooled = parts.sums && parts.extent.terms * p.depth <= kMaxPooledNumbers;
-  if (parts.sums && !pooled) reduce(parts, dtype);
+void multiply(const Products& all, DType dtype) {
   visit_wide(dtype, [&](auto wide) {
     using W = decltype(wide);
-    pooled ? launch_pooled_product<W>(current_stream(), p) : launch_product<W>(current_stream(), p);
+    const Stream stream = current_stream();
+    Products tiled;
+    for (const Product& p : all) {
+      const SumParts& parts = p.left_parts;
+      if (parts.sums && parts.extent.terms * p.depth <= kMaxPooledNumbers) {
+        launch_pooled_product<W>(stream, p);
+        continue;
+      }
+      if (parts.sums) reduce(parts, dtype);
+      p.depth ? tiled.add(p) : launch_epilogue<W>(stream, p);
+    }
+    if (tiled.count) launch_products<W>(stream, tiled);
   });
 }
 

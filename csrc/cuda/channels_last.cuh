@@ -69,6 +69,10 @@ struct Strip {
     step = blockDim.y * shape.channels;
   }
 
+  // Channel i of the threads in this column of the block.
+  __device__ __forceinline__ int64_t channel(int column, int i) const {
+    return tile_channel + (column * pitch + i * gap);
+  }
   __device__ __forceinline__ int64_t sums_row(const ChannelsLastPlan& plan) const {
     return int64_t(blockIdx.y) * plan.parts + part;
   }
@@ -90,7 +94,7 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
   DYRELU_NO_UNROLL
   for (int i = threadIdx.y * blockDim.x + threadIdx.x; i < width; i += blockDim.x * rows) {
     W fetched[kParameters] = {};
-    const int64_t channel = strip.tile_channel + i / kPack * strip.pitch + i % kPack * strip.gap;
+    const int64_t channel = strip.channel(i / kPack, i % kPack);
     if (channel < channels) P::load(s, ChannelReader<W>{n, channel}, fetched);
     DYRELU_UNROLL
     for (int j = 0; j < kParameters; ++j) staged[j][i / kPack].elements[i % kPack] = fetched[j];
@@ -147,27 +151,19 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
 
   if constexpr (P::kSums > 0) {
     if (!s.sums) return;
-    // Several channels share each round of barriers: all if they fit the buffer, else a pair.
-    constexpr int kAtOnce = kSums * kPack * sizeof(W) <= kChannelsLastReductionBytes ? kPack
-                            : kSums <= 8 && kPack > 1                                ? 2
-                                                                                     : 1;
-    __shared__ W shared[kAtOnce * kSums * kChannelsLastThreads];
-    W* out = s.sums.as<W>() + (strip.sums_row(plan) * channels + strip.c) * kSums;
+    W totals[kPack * kSums];
     DYRELU_UNROLL
-    for (int first = 0; first < kPack; first += kAtOnce) {
+    for (int i = 0; i < kPack; ++i) {
+      P::finish(p[i], sums[i]);
       DYRELU_UNROLL
-      for (int i = first; i < first + kAtOnce; ++i) P::finish(p[i], sums[i]);
-      W totals[kAtOnce * kSums];
-      DYRELU_UNROLL
-      for (int j = 0; j < kAtOnce * kSums; ++j) totals[j] = sums[first + j / kSums][j % kSums];
-      sum_over_block_rows<kAtOnce * kSums>(totals, shared);
-      DYRELU_UNROLL
-      for (int j = 0; j < kAtOnce * kSums; ++j) {
-        const int i = first + j / kSums;
-        if (threadIdx.y == 0 && strip.own >> i & 1)
-          out[i * strip.gap * kSums + j % kSums] = totals[j];
-      }
+      for (int j = 0; j < kSums; ++j) totals[i * kSums + j] = sums[i][j];
     }
+    W* out = s.sums.as<W>() + strip.sums_row(plan) * channels * kSums;
+    write_column_totals<kPack * kSums, kChannelsLastThreads>(
+        totals, [&](int column, int i, W total) {
+          const int64_t channel = strip.channel(column, i / kSums);
+          if (channel < channels) out[channel * kSums + i % kSums] = total;
+        });
   }
 }
 
@@ -184,8 +180,15 @@ Grid<ChannelsLastPlan> plan_channels_last(Stream stream, const Sweep& s, bool su
   constexpr int64_t kCacheLineBytes = 128;
   constexpr int64_t kLine = std::min<int64_t>(kCacheLineBytes / sizeof(Pack<T, kPack>), kWarp);
   const bool by_lines = plan.aligned && (packs > kWarp || (sums && packs % kLine == 0));
-  const int64_t columns = P::kSumsPositions ? round_up_to_power_of_2(packs, kWarp)
-                                            : (by_lines ? kLine : even_chunk(packs, kWarp));
+  // On a small map, a line's many rows of threads would each be left with a few positions.
+  int64_t lines = 1;
+  while (lines * kLine < kWarp &&
+         positions * lines * kLine < kChannelsLastThreads * kChannelsLastMinSteps)
+    lines *= 2;
+  const int64_t columns = P::kSumsPositions
+                              ? round_up_to_power_of_2(packs, kWarp)
+                              : (by_lines ? even_chunk(ceil_div(packs, kLine), lines) * kLine
+                                          : even_chunk(packs, kWarp));
   const int64_t rows = kChannelsLastThreads / columns;
 
   plan.tiles = grid_extent(ceil_div(packs, columns));

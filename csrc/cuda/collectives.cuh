@@ -32,6 +32,32 @@ __device__ __forceinline__ void sum_over_lanes(W* values, int lanes) {
   combine_over_lanes<kCount>(values, lanes, [](W a, W b) { return a + b; });
 }
 
+// The sum of `count` values, `stride` apart.
+template <class W>
+__device__ __forceinline__ W sum_of(const W* values, int count, int stride) {
+  W total = values[0];
+#pragma unroll 4
+  for (int i = 1; i < count; ++i) total += values[i * stride];
+  return total;
+}
+
+// Calls write(column, i, total) with the total of value i over each column of the block, which has
+// at most kThreads threads. All threads share that work, after one barrier. Call it once.
+template <int kCount, int kThreads, class W, class Write>
+__device__ __forceinline__ void write_column_totals(const W* values, Write write) {
+  constexpr int kPitch = kThreads + 1;  // so that neighbouring threads read different banks
+  __shared__ W shared[kCount * kPitch];
+  const int columns = blockDim.x, thread = threadIdx.y * columns + threadIdx.x;
+  DYRELU_UNROLL
+  for (int i = 0; i < kCount; ++i) shared[i * kPitch + thread] = values[i];
+  __syncthreads();
+  DYRELU_NO_UNROLL
+  for (int at = thread; at < columns * kCount; at += columns * blockDim.y) {
+    const int column = at / kCount, i = at % kCount;
+    write(column, i, sum_of(shared + i * kPitch + column, blockDim.y, columns));
+  }
+}
+
 // Gives the threads with threadIdx.y == 0 the totals of their column. The whole block must call it;
 // `shared` has kCount numbers for each thread, and is free again on return.
 template <int kCount, class W>

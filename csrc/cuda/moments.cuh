@@ -59,7 +59,6 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
     channels_last_moments_kernel(const Sweep s, const ChannelsLastPlan plan) {
   using W = Wide<T>;
   constexpr int kUnroll = kChannelsLastUnroll<MomentsPass>;
-  __shared__ Moments<W> shared[kPack * kChannelsLastThreads];
   const Strip<kPack> strip(s.shape, plan);
   Moments<W> moments[kPack] = {};
   W count = 0;  // the same for all of a thread's channels
@@ -93,12 +92,12 @@ static __global__ void __launch_bounds__(kChannelsLastThreads,
     count += more;
   }
 
-  sum_over_block_rows<kPack>(moments, shared);
-  Moments<W>* out = s.sums.as<Moments<W>>() + strip.sums_row(plan) * s.shape.channels + strip.c;
-  DYRELU_UNROLL
-  for (int i = 0; i < kPack; ++i) {
-    if (threadIdx.y == 0 && strip.own >> i & 1) out[i * strip.gap] = moments[i];
-  }
+  Moments<W>* out = s.sums.as<Moments<W>>() + strip.sums_row(plan) * s.shape.channels;
+  write_column_totals<kPack, kChannelsLastThreads>(
+      moments, [&](int column, int i, Moments<W> total) {
+        const int64_t channel = strip.channel(column, i);
+        if (channel < s.shape.channels) out[channel] = total;
+      });
 }
 
 template <class T>

@@ -25,84 +25,143 @@ static __global__ void __launch_bounds__(kProductThreads, 1)
   if (column < p.columns) write_output(p, row, column, p.out.as<W>()[row * p.columns + column]);
 }
 
-// A tile of the output belongs to `lanes` neighbouring threads in each row of the block, which take
-// turns along the depth. With kPacked, the tile's columns of the right factor are one aligned pack.
-template <class W, bool kPacked>
-static __global__ void __launch_bounds__(kProductThreads, 1)
-    product_kernel(const Product p, const int lanes, const unsigned tiles_across) {
-  constexpr int kTile = kProductTile, kLeftSums = kTile * kTile, kTotals = kLeftSums + kTile;
-  __shared__ W shared[kTotals * kProductThreads];
-  const unsigned thread = blockIdx.x * blockDim.x + threadIdx.x;
-  const unsigned tile = thread / lanes, lane = thread % lanes;
-  const int64_t row = int64_t(tile / tiles_across) * kTile, column = tile % tiles_across * kTile;
-
-  // Past the edge the last row or column is computed again, and not stored.
-  const W *left[kTile], *right[kTile];
-  DYRELU_UNROLL
-  for (int i = 0; i < kTile; ++i) {
-    left[i] = p.left.values.as<W>() + (row + i < p.rows ? row + i : p.rows - 1) * p.left.stride;
-    right[i] = p.right.values.as<W>() +
-               (column + i < p.columns ? column + i : p.columns - 1) * p.right.stride;
-  }
-  W totals[kTotals] = {};
-  const int depth = int(p.depth), step = blockDim.y * lanes;
-#pragma unroll 4
-  for (int k = threadIdx.y * lanes + lane; k < depth; k += step) {
-    Pack<W, kTile> a, b;
-    if (kPacked) b = *reinterpret_cast<const Pack<W, kTile>*>(right[0] + k * p.right.depth_stride);
-    DYRELU_UNROLL
-    for (int i = 0; i < kTile; ++i) {
-      a.insert(i, left[i][k * p.left.depth_stride]);
-      if (!kPacked) b.insert(i, right[i][k * p.right.depth_stride]);
-      totals[kLeftSums + i] += a.wide(i);
-    }
-    DYRELU_UNROLL
-    for (int i = 0; i < kLeftSums; ++i) {
-      totals[i] = mul_add(a.wide(i / kTile), b.wide(i % kTile), totals[i]);
-    }
-  }
-  sum_over_lanes<kTotals>(totals, lanes);
-  sum_over_block_rows<kTotals>(totals, shared);
-  if (threadIdx.y != 0) return;
-
-  // Through shared memory, so that the lanes can divide the epilogues among them.
-  W* mine = shared + threadIdx.x;
-  DYRELU_UNROLL
-  for (int i = 0; i < kTotals; ++i) mine[i * kProductThreads] = totals[i];
-  for (int i = lane; i < kLeftSums; i += lanes) {
-    const int64_t r = row + i / kTile, c = column + i % kTile;
-    if (r >= p.rows || c >= p.columns) continue;
-    write_output(p, r, c, mine[i * kProductThreads]);
-    if (p.left_sums && c == 0)
-      p.left_sums.as<W>()[r] = mine[(kLeftSums + i / kTile) * kProductThreads];
-  }
+template <class W>
+void launch_epilogue(Stream stream, const Product& p) {
+  const int width = round_up_to_power_of_2(std::max<int64_t>(p.columns, kWarp), kProductThreads);
+  const unsigned across = grid_extent(ceil_div(p.columns, width));
+  launch(stream, epilogue_kernel<W>, grid_extent(p.rows * across), width, p, across);
 }
 
-inline int lanes_per_tile(const Product& p, int64_t tiles, bool packed) {
-  int limit = packed && p.depth >= kDeepProduct ? kProductLanesWhenDeep : kProductLanes;
-  if (p.left.depth_stride != 1 && tiles >= kManyProductTiles) limit = kProductLanesForManyTiles;
-  return round_up_to_power_of_2(ceil_div(p.depth, kProductTermsPerLane), limit);
+// A block computes a square tile of the output. It stages a stretch of both factors' depth in
+// shared memory. Each thread takes a patch of the tile over a slice of that stretch.
+template <class W, int kTile>
+struct ProductTile {
+  static constexpr int kPatch = 4, kPatchesAcross = kTile / kPatch;
+  static constexpr int kSlices = kProductThreads / (kPatchesAcross * kPatchesAcross);
+  // A thread's loads from each factor, and the depth from one to the next.
+  static constexpr int kLoads = kProductBytesPerThread / sizeof(W), kStep = kProductThreads / kTile;
+  static constexpr int kStretch = kLoads * kStep;
+  static constexpr int kPitch = kTile + kPatch;  // keeps a warp's stores in different banks
+  static constexpr int kShared = std::max(2 * kStretch * kPitch, kSlices * kTile * kTile);
+  using Patch = Pack<W, kPatch>;
+
+  // One thread's share of a factor: a row of it, at every kStep-th depth.
+  struct Loader {
+    int index, first;
+    bool exists;
+    const W* next;
+    int64_t step;
+    W values[kLoads];
+
+    // Either way, eight neighbouring threads read neighbouring numbers.
+    __device__ __forceinline__ Loader(const Factor& factor, int64_t origin, int64_t size) {
+      const int t = threadIdx.x;
+      index = factor.stride == 1 ? t % kTile : t / 8 % kTile;
+      first = factor.stride == 1 ? t / kTile : t % 8 + t / (8 * kTile) * 8;
+      exists = origin + index < size;
+      next = factor.values.as<W>() + (origin + index) * factor.stride + first * factor.depth_stride;
+      step = kStep * factor.depth_stride;
+    }
+    __device__ __forceinline__ void load(int depth_left) {
+      const int limit = exists ? depth_left - first : 0;
+      DYRELU_UNROLL
+      for (int i = 0; i < kLoads; ++i, next += step) values[i] = i * kStep < limit ? *next : 0;
+    }
+    __device__ __forceinline__ void stage(W* staged) const {
+      DYRELU_UNROLL
+      for (int i = 0; i < kLoads; ++i) staged[(first + i * kStep) * kPitch + index] = values[i];
+    }
+  };
+
+  static __device__ __forceinline__ void run(const Product& p, unsigned tile, W* shared) {
+    const unsigned across = unsigned((p.columns + kTile - 1) / kTile);
+    const int64_t row = int64_t(tile / across) * kTile, column = int64_t(tile % across) * kTile;
+    const int t = threadIdx.x, slice = t / (kPatchesAcross * kPatchesAcross);
+    const int down = t / kPatchesAcross % kPatchesAcross * kPatch,
+              over = t % kPatchesAcross * kPatch;
+    const bool sums_left = p.left_sums && column == 0 && t < kTile && row + t < p.rows;
+    W *const staged_left = shared, *const staged_right = shared + kStretch * kPitch;
+
+    Loader left(p.left, row, p.rows), right(p.right, column, p.columns);
+    Patch totals[kPatch] = {};
+    W left_sum = 0;
+    int depth_left = int(p.depth);
+    left.load(depth_left), right.load(depth_left);
+    DYRELU_NO_UNROLL
+    while (depth_left > 0) {
+      left.stage(staged_left), right.stage(staged_right);
+      __syncthreads();
+      const int count = depth_left < kStretch ? depth_left : kStretch;
+      depth_left -= count;
+      if (depth_left > 0) left.load(depth_left), right.load(depth_left);  // in flight meanwhile
+#pragma unroll 4
+      for (int k = slice; k < count; k += kSlices) {
+        const Patch a = *reinterpret_cast<const Patch*>(staged_left + k * kPitch + down);
+        const Patch b = *reinterpret_cast<const Patch*>(staged_right + k * kPitch + over);
+        DYRELU_UNROLL
+        for (int i = 0; i < kPatch * kPatch; ++i) {
+          W& total = totals[i / kPatch].elements[i % kPatch];
+          total = mul_add(a.wide(i / kPatch), b.wide(i % kPatch), total);
+        }
+      }
+      if (sums_left) left_sum += sum_of(staged_left + t, count, kPitch);
+      __syncthreads();
+    }
+
+    DYRELU_UNROLL
+    for (int i = 0; i < kPatch; ++i) {
+      *reinterpret_cast<Patch*>(shared + (slice * kTile + down + i) * kTile + over) = totals[i];
+    }
+    __syncthreads();
+    if (sums_left) p.left_sums.as<W>()[row + t] = left_sum;
+    DYRELU_NO_UNROLL
+    for (int i = t; i < kTile * kTile; i += kProductThreads) {
+      const int64_t r = row + i / kTile, c = column + i % kTile;
+      if (r < p.rows && c < p.columns)
+        write_output(p, r, c, sum_of(shared + i, kSlices, kTile * kTile));
+    }
+  }
+};
+
+// The blocks go to the products in turn.
+struct ProductPlan {
+  unsigned ends[Products::kMax];
+  bool deep[Products::kMax];  // whether it takes small tiles
+};
+
+template <class W>
+static __global__ void __launch_bounds__(kProductThreads, 2)
+    product_kernel(const Products all, const ProductPlan plan) {
+  using Wide = ProductTile<W, kProductTile>;
+  using Deep = ProductTile<W, kDeepProductTile>;
+  constexpr int kShared = Wide::kShared > Deep::kShared ? Wide::kShared : Deep::kShared;
+  __shared__ typename Wide::Patch shared[kShared / Wide::kPatch];
+  // Chosen by copying: an index that is no constant would move the parameters to local memory.
+  Product p = all.items[0];
+  unsigned first = 0;
+  bool deep = plan.deep[0];
+  DYRELU_UNROLL
+  for (int i = 1; i < Products::kMax; ++i) {
+    if (blockIdx.x >= plan.ends[i - 1])
+      p = all.items[i], first = plan.ends[i - 1], deep = plan.deep[i];
+  }
+  W* const numbers = reinterpret_cast<W*>(shared);
+  deep ? Deep::run(p, blockIdx.x - first, numbers) : Wide::run(p, blockIdx.x - first, numbers);
 }
 
 template <class W>
-void launch_product(Stream stream, const Product& p) {
-  if (p.depth == 0) {
-    const int width = round_up_to_power_of_2(std::max<int64_t>(p.columns, kWarp), kProductThreads);
-    const unsigned across = grid_extent(ceil_div(p.columns, width));
-    return launch(stream, epilogue_kernel<W>, grid_extent(p.rows * across), width, p, across);
+void launch_products(Stream stream, const Products& all) {
+  ProductPlan plan{};
+  int64_t blocks = 0;
+  for (int i = 0; i < Products::kMax; ++i) {
+    const Product& p = all.items[i];
+    const auto tiles = [&](int size) { return ceil_div(p.rows, size) * ceil_div(p.columns, size); };
+    // Small tiles read more in all, but spread a long depth over more multiprocessors.
+    plan.deep[i] = p.depth > ProductTile<W, kProductTile>::kStretch &&
+                   tiles(kProductTile) * kDeepProductIdleFactor < stream.multiprocessors;
+    plan.ends[i] = grid_extent(blocks += tiles(plan.deep[i] ? kDeepProductTile : kProductTile));
   }
-  const bool packed = p.right.stride == 1 && p.columns % kProductTile == 0 &&
-                      p.right.depth_stride % kProductTile == 0 &&
-                      uintptr_t(p.right.values.data) % sizeof(Pack<W, kProductTile>) == 0;
-  const unsigned tiles_across = grid_extent(ceil_div(p.columns, kProductTile));
-  const int64_t tiles = ceil_div(p.rows, kProductTile) * tiles_across;
-  const int lanes = lanes_per_tile(p, tiles, packed);
-  const int rows =
-      round_up_to_power_of_2(ceil_div(p.depth, kProductTermsPerRow), kProductThreads / kWarp);
-  const int width = kProductThreads / rows;
-  launch(stream, packed ? product_kernel<W, true> : product_kernel<W, false>,
-         unsigned(ceil_div(grid_extent(tiles * lanes), width)), dim3(width, rows), p, lanes,
-         tiles_across);
+  launch(stream, product_kernel<W>, unsigned(blocks), kProductThreads, all, plan);
 }
 
 }  // namespace dyrelu::cuda

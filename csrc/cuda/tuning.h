@@ -33,21 +33,17 @@ constexpr int64_t kChannelsLastManyWaves = 8;
 // Registers for parameters and sums: above the first a thread takes fewer channels, and up to the
 // second it is held to 128 registers in all.
 constexpr int kChannelsLastMaxRegisters = 112, kChannelsLastMaxCappedRegisters = 48;
-// The shared memory that each thread uses for one round of the block's reduction.
-constexpr int kChannelsLastReductionBytes = 64;
 
 constexpr int kReductionThreads = 256;
 constexpr int64_t kReductionTermsPerThread = 8;
 
 constexpr int kProductThreads = 256;
-constexpr int kProductTile = 4;  // rows and columns of the output that a team computes
-// A tile's team has a lane for every kProductTermsPerLane terms, up to a limit, and a row of lanes
-// for every kProductTermsPerRow. Eight lanes read a whole 32-byte sector where a factor runs along
-// the depth. Where none does, many tiles fill the device with fewer shuffles. A deep product has
-// few tiles, and needs more lanes.
-constexpr int64_t kProductTermsPerLane = 4, kProductTermsPerRow = 128;
-constexpr int kProductLanes = 8, kProductLanesForManyTiles = 4, kProductLanesWhenDeep = 16;
-constexpr int64_t kManyProductTiles = 4096, kDeepProduct = 2048;
+// What a thread loads from each factor before the block multiplies.
+constexpr int kProductBytesPerThread = 64;
+// Rows and columns of the output that a block computes. A deep product takes the smaller tiles if
+// the larger ones would occupy fewer than one multiprocessor in kDeepProductIdleFactor.
+constexpr int kProductTile = 32, kDeepProductTile = 8;
+constexpr int64_t kDeepProductIdleFactor = 4;
 
 constexpr int kPooledThreads = 1024;
 // fc1 adds up a split pool itself, up to this many numbers for each sample. One multiprocessor adds

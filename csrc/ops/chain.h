@@ -15,7 +15,7 @@ struct ParameterSource {
   // Forward: `unsummed`, if it has sums, is the step that has yet to write `pooled`.
   virtual void forward(SampleRange, const SumParts& unsummed) const = 0;
   // Backward: from the Backward pass's sums to the sweep's pooling gradients.
-  virtual void backward(SampleRange, Table sums) const = 0;
+  virtual void backward(SampleRange, RowSums) const = 0;
 
   Array scores, score_weight_sums;  // (samples, positions) and (samples, channels), for attention
 
@@ -122,6 +122,7 @@ class BackwardChain : public Chain {
         grads_(1 + own_inputs + (call.norm ? kStageInputs : 0)),
         first_stage_input_(1 + own_inputs),
         needed_(call.needed),
+        own_sums_(own_sums),
         grad_(laid_out_like(context.x, "the gradient", call.grad)) {
     TORCH_CHECK_VALUE(own_inputs <= kMaxParameters, "too many tensors: ", own_inputs);
     sweep.grad = grad_.const_data_ptr();
@@ -145,6 +146,8 @@ class BackwardChain : public Chain {
     const bool two_passes = two_passes_ || source;
     // Such an activation's second pass starts from the residual's gradient, which the first writes.
     const bool relays = two_passes && residual_.defined() && context.library.gradient_from_output;
+    // The next steps add up a split sum themselves. Only those after the last range need `sums`.
+    const bool needs_totals = (own_sums_ && !source) || (norm_ && norm_options_->groups);
     if (needs_x()) grads_[0] = empty_as(context.x);
     if (residual_.defined() && (needs(kResidualInput) || relays)) {
       sweep.residual.grad = (stage_grad(kResidualInput) = empty_as(context.x)).mutable_data_ptr();
@@ -159,12 +162,19 @@ class BackwardChain : public Chain {
       Sweep second = first;
       if (two_passes) first.out = nullptr;
       if (two_passes && !relays) first.residual.grad = nullptr;
+      Scratch parts(context);
+      RowSums row_sums{first.sums, sums_per_channel};
       if (first.out || first.sums || first.residual.grad || first.position_sums) {
-        run_sweep(Pass::kBackward, first);
+        PartialSums partial = context.backend.sweep(context.library, Pass::kBackward, first, parts);
+        if (partial.sums.sums && !needs_totals) {
+          const SumParts skipped = std::exchange(partial.sums, {});
+          row_sums = {skipped.parts, sums_per_channel, skipped.extent.terms};
+        }
+        context.add_up(partial);
       }
-      if (source) source->backward(range, sums.slice(range));
+      if (source) source->backward(range, row_sums);
       if (norm_ && sums) {
-        norm_->run(range.count, norm_sums(range, source),
+        norm_->run(range.count, norm_sums(range, row_sums, source),
                    two_passes ? first.norm.correction : Planes{});
         if (needs_x()) norm_->share_correction();
       }
@@ -180,7 +190,9 @@ class BackwardChain : public Chain {
     });
 
     if (!norm_) return;
-    if (sums) norm_->finish(norm_sums({0, context.shape.samples}, source));
+    if (sums)
+      norm_->finish(
+          norm_sums({0, context.shape.samples}, {sums.array(), sums_per_channel}, source));
     stage_grad(kNormWeight) = norm_->weight_grad;
     stage_grad(kNormBias) = norm_->bias_grad;
   }
@@ -200,8 +212,8 @@ class BackwardChain : public Chain {
   bool needs(StageInput input) const { return needed_[first_stage_input_ + input]; }
   Tensor& stage_grad(StageInput input) { return grads_[first_stage_input_ + input]; }
 
-  NormSums norm_sums(SampleRange range, const ParameterSource* source) const {
-    return {sums.slice(range).array(), sums_per_channel,
+  NormSums norm_sums(SampleRange range, RowSums row_sums, const ParameterSource* source) const {
+    return {row_sums,
             sweep.pooling.mean_grad.advanced(range.first * context.shape.channels, context.dtype),
             source ? source->centred.slice(range).array() : Array{},
             sweep.norm.statistics.from_sample(range.first, context.dtype)};
@@ -210,6 +222,7 @@ class BackwardChain : public Chain {
   Gradients grads_;
   const int first_stage_input_;
   const Needed needed_;
+  const bool own_sums_;
   const Tensor grad_;
   std::optional<NormBackward> norm_;
   bool two_passes_ = false;

@@ -61,6 +61,8 @@ class Context {
 
   void reduce(const Reduction& step) const { backend.reduce(step, dtype); }
 
+  void multiply(const Products& products) const { backend.multiply(products, dtype); }
+
   void add_up(const PartialSums& partial) const {
     if (partial.position_sums.sums) reduce(partial.position_sums);
     if (partial.sums.sums) reduce(partial.sums);

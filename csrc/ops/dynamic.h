@@ -46,13 +46,20 @@ class Dynamic final : ParameterSource {
     op.restore(call.saved);
     op.bind(chain);
     op.prepare_backward(chain);
+    op.add_weight_gradients_ = [&](Products& due) {
+      if (call.needs(kFc1Weight) || call.needs(kFc1Bias)) {
+        op.hyper_.fc1_gradients(due, chain.own_grad(kFc1Weight), chain.own_grad(kFc1Bias));
+      }
+      if (call.needs(kFc2Weight) || call.needs(kFc2Bias)) {
+        op.hyper_.fc2_gradients(due, chain.own_grad(kFc2Weight), chain.own_grad(kFc2Bias));
+      }
+    };
     chain.run(&op);
 
-    if (call.needs(kFc1Weight) || call.needs(kFc1Bias)) {
-      op.hyper_.fc1_gradients(chain.own_grad(kFc1Weight), chain.own_grad(kFc1Bias));
-    }
-    if (call.needs(kFc2Weight) || call.needs(kFc2Bias)) {
-      op.hyper_.fc2_gradients(chain.own_grad(kFc2Weight), chain.own_grad(kFc2Bias));
+    if (op.add_weight_gradients_) {
+      Products due;
+      op.add_weight_gradients_(due);
+      context.multiply(due);
     }
     if (attention_weight && call.needs(kAttentionWeight)) {
       const Tensor grad = chain.own_grad(kAttentionWeight) = empty_as(op.attention_weight_);
@@ -113,9 +120,6 @@ class Dynamic final : ParameterSource {
   void prepare_backward(BackwardChain& chain) {
     Arena& scratch = chain.scratch;
     hyper_.reserve_gradients(scratch);
-    sums_per_channel_ = chain.sums_per_channel;
-    shared_sums_ =
-        scratch.reserve(shape_.samples, groups_ < shape_.channels ? sums_per_channel_ : 0);
     score_grad_ = scratch.reserve(shape_.samples, attention_.columns);
     const Table weight_sums = scratch.reserve(shape_.samples, attention_ ? shape_.channels : 0);
     context_.allocate(scratch);
@@ -130,25 +134,24 @@ class Dynamic final : ParameterSource {
     if (attention_) softmax(attention_.slice(range), {});
   }
 
-  void backward(SampleRange range, Table sums) const override {
-    if (shared_sums_) {
-      const Table shared = shared_sums_.slice(range);
-      const Extent over_channels{range.count, sums_per_channel_, shape_.channels};
-      context_.reduce(SumParts{over_channels, 1, sums.array(), shared.array()});
-      sums = shared;
-    }
-    context_.reduce(GateGradient{{1, range.count * groups_},
+  void backward(SampleRange range, RowSums sums) const override {
+    // Channels that share their lines count as further parts of one sum.
+    const int64_t parts = sums.parts * (shape_.channels / groups_);
+    context_.reduce(GateGradient{{range.count, groups_, parts},
                                  settings_.gate,
                                  int(pieces_),
                                  terms_ > pieces_,
                                  settings_.slope_scale,
                                  settings_.intercept_scale,
-                                 sums.array(),
-                                 sums_per_channel_,
+                                 sums.values,
+                                 sums.per_row,
                                  context_.library.pieces,
                                  hyper_.gate.slice(range).array(),
                                  hyper_.logits_grad.slice(range).array()});
-    hyper_.backward(range);
+    Products due;
+    hyper_.backward(due, range);
+    if (range.count == shape_.samples) std::exchange(add_weight_gradients_, {})(due);
+    context_.multiply(due);
     if (attention_) softmax(score_grad_.slice(range), attention_.slice(range).array());
   }
 
@@ -167,8 +170,9 @@ class Dynamic final : ParameterSource {
   HyperFunction hyper_;
   const int64_t groups_;  // of channels that share their lines
   Tensor attention_weight_;
-  Table attention_, score_grad_, shared_sums_;
-  int64_t sums_per_channel_ = 0;
+  Table attention_, score_grad_;
+  // Empty once it has run. It shares a launch with the rest if one range has all the samples.
+  mutable std::function<void(Products&)> add_weight_gradients_;
 };
 
 }  // namespace dyrelu::ops

@@ -25,6 +25,7 @@ class HyperFunction {
         hidden_(saved.reserve(gate.rows, fc1.outputs)),
         pre_activation_(
             saved.reserve(gate.rows, activation == Nonlinearity::kReLU ? 0 : fc1.outputs)),
+        context_(context),
         activation_(activation),
         gate_function_(gate_function) {}
 
@@ -36,8 +37,12 @@ class HyperFunction {
   // `unsummed`, if it has sums, is the step that has yet to write `pooled`.
   void forward(SampleRange range, const SumParts& unsummed) const {
     const Table hidden = hidden_.slice(range);
-    fc1.forward(pooled.slice(range), activation_, pre_activation_.slice(range), hidden, unsummed);
-    fc2.forward(hidden, gate_function_, {}, gate.slice(range));
+    Products first, second;
+    fc1.forward(first, pooled.slice(range), activation_, pre_activation_.slice(range), hidden,
+                unsummed);
+    context_.multiply(first);
+    fc2.forward(second, hidden, gate_function_, {}, gate.slice(range));
+    context_.multiply(second);
   }
 
   void reserve_gradients(Arena& scratch) {
@@ -46,24 +51,28 @@ class HyperFunction {
     pooled_grad = scratch.reserve(gate.rows, fc1.inputs);
   }
 
-  void backward(SampleRange range) const {
+  // The caller runs `due`, which then writes `pooled_grad`.
+  void backward(Products& due, SampleRange range) const {
     const Table hidden_grad = hidden_grad_.slice(range);
     const Table at = pre_activation_ ? pre_activation_ : hidden_;
-    fc2.input_gradient(logits_grad.slice(range), hidden_grad, activation_, at.slice(range));
-    fc1.input_gradient(hidden_grad, pooled_grad.slice(range));
+    Products first;
+    fc2.input_gradient(first, logits_grad.slice(range), hidden_grad, activation_, at.slice(range));
+    context_.multiply(first);
+    fc1.input_gradient(due, hidden_grad, pooled_grad.slice(range));
   }
 
   // These two follow backward() on all the samples.
-  void fc1_gradients(Tensor& weight, Tensor& bias) const {
-    fc1.parameter_gradients(pooled, hidden_grad_, weight, bias);
+  void fc1_gradients(Products& due, Tensor& weight, Tensor& bias) const {
+    fc1.parameter_gradients(due, pooled, hidden_grad_, weight, bias);
   }
-  void fc2_gradients(Tensor& weight, Tensor& bias) const {
-    fc2.parameter_gradients(hidden_, logits_grad, weight, bias);
+  void fc2_gradients(Products& due, Tensor& weight, Tensor& bias) const {
+    fc2.parameter_gradients(due, hidden_, logits_grad, weight, bias);
   }
 
  private:
   const Table hidden_, pre_activation_;  // ReLU's gradient needs only the first
   Table hidden_grad_;                    // of fc1's output
+  const Context& context_;
   const Nonlinearity activation_, gate_function_;
 };
 

@@ -33,7 +33,7 @@ inline void multiply_with_aten(Tensor out, const Tensor& left, const Tensor& rig
 }
 
 // Small products run on the back end's kernel, with their epilogue. Large ones go to ATen, and the
-// kernel applies the epilogue alone.
+// kernel applies the epilogue alone. Each method adds to `due` what the kernel has yet to do.
 class Linear {
  public:
   // The weight may have further dimensions of size 1, as a pointwise convolution's has.
@@ -57,16 +57,16 @@ class Linear {
   int64_t bytes() const { return weight_.nbytes(); }
 
   // `unsummed`, if it has sums, is the step that has yet to write `in`.
-  void forward(Table in, Nonlinearity nonlinearity, Table pre_activation, Table out,
+  void forward(Products& due, Table in, Nonlinearity nonlinearity, Table pre_activation, Table out,
                const SumParts& unsummed = {}) const {
     Product p{in.rows, outputs, inputs, {in.array(), inputs, 1}, {input_array(weight_), inputs, 1}};
     p.epilogue = {input_array(bias_), nonlinearity, pre_activation.array()};
     p.left_parts = unsummed;
-    run(p, out, [&] { multiply_with_aten(out.view(), in.view(), matrix().t()); });
+    run(due, p, out, [&] { multiply_with_aten(out.view(), in.view(), matrix().t()); });
   }
 
   // With a `nonlinearity` before the layer, the gradient goes on through it, to its input `at`.
-  void input_gradient(Table out_grad, Table in_grad,
+  void input_gradient(Products& due, Table out_grad, Table in_grad,
                       Nonlinearity nonlinearity = Nonlinearity::kNone, Table at = {}) const {
     Product p{out_grad.rows,
               inputs,
@@ -74,16 +74,17 @@ class Linear {
               {out_grad.array(), outputs, 1},
               {input_array(weight_), 1, inputs}};
     p.epilogue = {{}, nonlinearity, {}, at.array()};
-    run(p, in_grad, [&] { multiply_with_aten(in_grad.view(), out_grad.view(), matrix()); });
+    run(due, p, in_grad, [&] { multiply_with_aten(in_grad.view(), out_grad.view(), matrix()); });
   }
 
-  void parameter_gradients(Table in, Table out_grad, Tensor& weight_grad, Tensor& bias_grad) const {
+  void parameter_gradients(Products& due, Table in, Table out_grad, Tensor& weight_grad,
+                           Tensor& bias_grad) const {
     weight_grad = empty_as(weight_);
     if (bias_.defined()) bias_grad = context_.empty({outputs});
     const Table out{&weight_grad, 0, outputs, inputs};
     Product p{outputs, inputs, in.rows, {out_grad.array(), 1, outputs}, {in.array(), 1, inputs}};
     p.left_sums = output_array(bias_grad);
-    run(p, out, [&] {
+    run(due, p, out, [&] {
       multiply_with_aten(out.view(), out_grad.view().t(), in.view());
       if (bias_.defined()) at::sum_out(bias_grad, out_grad.view(), 0);
     });
@@ -96,7 +97,7 @@ class Linear {
   Tensor matrix() const { return Table{&weight_, 0, outputs, inputs}.view(); }
 
   template <class WithATen>
-  void run(Product p, Table out, WithATen with_aten) const {
+  void run(Products& due, Product p, Table out, WithATen with_aten) const {
     p.out = out.array();
     if (p.depth > kMaxOwnDepth || p.rows * p.columns * p.depth > context_.backend.max_own_product) {
       context_.add_up({std::exchange(p.left_parts, {})});
@@ -104,7 +105,7 @@ class Linear {
       if (p.epilogue.is_empty()) return;
       p.depth = 0;
     }
-    context_.backend.multiply(p, context_.dtype);
+    due.add(p);
   }
 
   const Context& context_;

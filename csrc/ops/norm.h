@@ -103,13 +103,13 @@ class NormForward {
     Scratch scratch(context_);
     PartialMoments moments;
     if (options.from_input || pooling.pooled) moments = context_.backend.moments(over, scratch);
-    if (pooling.pooled && moments.parts > 1) {
+    if (pooling.pooled && moments.parts > kMaxPooledParts) {
       const Array rows = scratch.allocate(range.count * layout_.channels * kNumbersPerMoments);
       context_.reduce(
           MergeMoments{{range.count, layout_.channels, moments.parts}, moments.records, rows});
       moments = {rows, range.count, 1};
     }
-    pooling.row_moments = moments.records;
+    pooling.row_moments = moments;
     Tensor gathered;
     if (!options.from_input) {
       moments = {};
@@ -139,6 +139,9 @@ class NormForward {
   }
 
  private:
+  // One thread adds a row's parts for the pool. More than this repay a step of their own.
+  static constexpr int64_t kMaxPooledParts = 16;
+
   // Every rank's moments. Each fills its own row of a table of zeros, so the sum is exact.
   Tensor gather(const PartialMoments& own, const Ranks& ranks) const {
     TORCH_CHECK_VALUE(0 <= ranks.rank && ranks.rank < ranks.size, "rank ", ranks.rank,
@@ -206,8 +209,8 @@ class NormBackward {
   void finalize(NormSets sets, const NormSums& sums, bool with_parameters,
                 const Planes& correction) const {
     const auto place = [&](const Tensor& t) { return with_parameters ? output_array(t) : Array{}; };
-    context_.reduce(FinalizeGradients{sets.extent(sets.members()), sets, sums, place(weight_grad),
-                                      place(bias_grad), correction});
+    context_.reduce(FinalizeGradients{sets.extent(sets.members() * sums.sums.parts), sets, sums,
+                                      place(weight_grad), place(bias_grad), correction});
   }
 
   const Context& context_;

@@ -37,10 +37,9 @@ def binder(name: str, attributes: tuple[str, ...]) -> Binder:
         return pointwise.bind_one(name, attribute(module, attributes[0]))
 
     def bind(module: nn.Module) -> tuple[Op, Tensors]:
-        values = read(module)
-        if is_compiling() or set(map(type, values)) != {float}:
-            return pointwise.bind(name, *values)
-        return _bind_floats(name, *values)
+        if not is_compiling() and set(map(type, values := read(module))) == {float}:
+            return _bind_floats(name, *values)
+        return pointwise.bind(name, *[attribute(module, each) for each in attributes])
 
     if len(attributes) < 2:
         return bind_one if attributes else bind_none
