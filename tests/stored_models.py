@@ -2,7 +2,7 @@
 
 A release that changes what is stored adds its own file, and leaves the earlier ones:
 
-    PYTHONPATH=. python tests/stored_models.py tests/data/formats/2.pt
+    PYTHONPATH=. python tests/stored_models.py tests/data/formats/3.pt
 """
 
 import io
@@ -71,6 +71,10 @@ MODELS = {
     "dynamic_fused_shared": lambda: dynamic(dy.fuse(SharedActivation()), nn.SiLU),
     "dynamic_overwriting": lambda: dy.fuse(dynamic(HoldsInput())),
     "dynamic_fused_inverted": lambda: dy.fuse(dynamic(InvertedResidual(4, 4, 1, 2), nn.ReLU6)),
+    "dynamic_swish": lambda: dy.DyReLUB(4, base="swish"),
+    "recomputing": lambda: dy.fuse(
+        dy.make_dynamic(sequential(), torch.randn(SHAPE)), recompute=True
+    ),
 }
 
 

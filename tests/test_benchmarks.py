@@ -10,11 +10,25 @@ import torch
 from torch import nn
 
 from benchmarks import __main__ as cli
-from benchmarks import cells, constants, contenders, measure, options, report, tables, timing, tune
+from benchmarks import (
+    cells,
+    constants,
+    contenders,
+    deploy,
+    measure,
+    networks,
+    options,
+    report,
+    tables,
+    timing,
+    training,
+    tune,
+)
 from benchmarks.__main__ import main
 from benchmarks.cells import Cell
 from benchmarks.results import Row, Run, Setting
 from benchmarks.targets import TARGETS
+from dyrelu_cuda import DyReLUB, summary
 
 CPU = torch.device("cpu")
 TINY = ["--device", "cpu", "--shape", "3x16x5x5", "--budget", "0"]
@@ -57,11 +71,34 @@ def test_forward_and_training_share_one_compiled_graph(tmp_path):
 
 
 @pytest.mark.slow
-def test_models_agree_with_their_peers(tmp_path):
-    options = ["--device", "cpu", "--shape", "4x3x64x64", "--layout", "channels_last"]
-    code, run = run_cli(tmp_path, "models", *options, "--contenders", "ours", "--budget", "0")
+def test_whole_steps_have_their_memory_from_the_allocator(tmp_path, capsys):
+    options = ["--device", "cpu", "--shape", "4x3x96x96", "--no-compile", "--rounds", "1"]
+    code, run = run_cli(tmp_path, "memory", "--op", "mobilenet_v2_dyrelu", *options)
     assert code == 0
-    assert [row.cell.op for row in run.rows] == list(cells.MODELS)
+    kept, peak = run.rows[0].kept_bytes, run.rows[0].peak_bytes
+    assert kept["checkpoint"] < kept["recompute"] < kept["ours"] < kept["stock"]
+    stock = networks.build_network(run.rows[0].cell, "stock")
+    saved = summary(stock, torch.randn(4, 3, 96, 96)).saved_bytes
+    assert kept["stock"] == pytest.approx(saved, rel=0.02)
+    assert all(peak[name] > kept[name] for name in kept)
+    assert "Stock's peak" in capsys.readouterr().out
+
+
+def test_allocations_follow_each_event():
+    def run():
+        torch.empty(1000)
+        return torch.empty(10)
+
+    assert training.allocations(run, CPU) == [4000, 0, 40]
+
+
+@pytest.mark.slow
+def test_every_route_to_deployment_is_timed(monkeypatch):
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), contenders.randomized(DyReLUB(8))
+    monkeypatch.setattr(deploy, "build_network", lambda *_: nn.Sequential(*layers))
+    (cell,) = selected("deploy", "--shape", "1x3x9x9")
+    rows = deploy.measure_deployment(cell, ["ours"], rounds=1)
+    assert [row.mode for row in rows if row.seconds["ours"] > 0] == list(deploy.ROUTES)
 
 
 @pytest.mark.parametrize("op", [*cells.DYRELU, "max_affine"])
@@ -155,31 +192,39 @@ def test_a_target_needs_its_mean_its_worst_cell_and_all_its_peers():
     assert verdicts(row(ours=1, eager=20)) == []
 
 
-def test_the_limit_is_the_floors_score_as_a_mean_and_in_our_worst_cell():
-    rows = [row(ours=1, eager=18, floor=1), row(ours=4, eager=8, floor=1)]
-    assert "12.00x, 8.00x" in tables.target_table(Run(SETTING, [], rows))
-    assert "Limit" not in tables.target_table(Run(SETTING, [], [*rows, row(ours=1, eager=2)]))
+def write_report(folder, *names):
+    page = folder / "page.md"
+    page.write_text("".join(f"Prose.\n<!-- table: {n} -->\nstale\n<!-- end -->\n" for n in names))
+    (folder / "images").mkdir()
+    report.write_report(sorted(folder.glob("*.json")), folder)
+    text = page.read_text(encoding="utf-8")
+    assert (text.count("Prose."), text.count("stale")) == (len(names), 0)
+    return " ".join(text.split())
 
 
-def test_report_shows_losses_and_the_huge_page_share(tmp_path):
+def test_report_fills_in_each_table(tmp_path):
     lost = replace(CELL, layout="channels_last")
-    usual = [row(ours=1, eager=9, compiled=6), row(lost, ours=2, compiled=1)]
-    Run(SETTING, ["the command"], usual).save(tmp_path / "a.json")
+    layers = [row(ours=1, eager=9, compiled=8, copy=0.125), row(lost, ours=2, compiled=1)]
+    Run(SETTING, ["the command"], layers).save(tmp_path / "a.json")
+    model = replace(CELL, suite="memory", op="densenet121")
+    figures = [{"stock": 4e6, "recompute": own} for own in (3e6, 1e6, 2e6)]
     hinted = replace(SETTING, huge_pages_for_all=True)
-    Run(hinted, [], [row(ours=1, eager=6)]).save(tmp_path / "b.json")
+    Run(hinted, [], [Row(model, "training", 1, *figures)]).save(tmp_path / "b.json")
 
-    report.write_report(sorted(tmp_path.glob("*.json")), tmp_path)
+    page = write_report(tmp_path, *report.TABLES, "commands")
 
-    page = " ".join((tmp_path / "benchmarks.md").read_text(encoding="utf-8").split())
-    assert "Some CPU; torch 2. ```sh the command" in page
-    assert f"| {lost} | training | 0.50 |" in page
-    assert "| dyrelu_b | 1 | 9.00 | 6.00 | 1.50 |" in page
-    assert (tmp_path / report.CHART).read_bytes().startswith(b"\x89PNG")
+    assert "# Some CPU; torch 2 the command" in page
+    assert "| DY-ReLU-B | 2 | 9.00 | 2.00 | 0.50 |" in page
+    assert "| DY-ReLU-B | 1 of 2 cases | 0.50 | K=2 4x16x6x6 float32 channels_last |" in page
+    assert "Some CPU; huge pages for all: | Model" in page
+    assert "| DenseNet-121 | 4 | 0.25 / 0.50 / 0.75 |" in page
+    for chart in ("benchmarks", "memory"):
+        assert (tmp_path / f"images/{chart}.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("device", list(TARGETS))
 def test_a_run_begins_with_one_cell_of_each_target(device):
-    chosen = selected("large", *cells.DEFAULT_SUITES, "--device", device)
+    chosen = selected("large", *cells.DEFAULT_SUITES, *cells.MODEL_SUITES, "--device", device)
     head = chosen[: len(TARGETS[device])]
     assert all(any(map(target.applies_to, head)) for target in TARGETS[device])
     assert chosen[0].suite == "dyrelu"
@@ -202,11 +247,11 @@ def test_a_run_cut_short_names_the_cells_that_did_not_run(tmp_path, monkeypatch,
     monkeypatch.setattr(cli, "measure", measure_one_cell)
     code, run = run_cli(tmp_path, "norm", "--dtype", "float32", *TINY)
     assert (code, len(run.rows), len(run.not_run)) == (1, 1, 3)
-    report.write_report([tmp_path / "run.json"], tmp_path)
-    for text in (capsys.readouterr().out, (tmp_path / "benchmarks.md").read_text("utf-8")):
-        assert all(f"- norm: {cell}" in text for cell in run.not_run)
-        assert "met so far" in text
-        assert "**not run**" in text
+    text = capsys.readouterr().out
+    assert all(f"- norm: {cell}" in text for cell in run.not_run)
+    assert "met so far" in text
+    assert "**not run**" in text
+    assert "3 cases not run" in write_report(tmp_path, "layers")
 
 
 def test_a_later_file_completes_a_partial_run(tmp_path):
@@ -215,10 +260,12 @@ def test_a_later_file_completes_a_partial_run(tmp_path):
     assert report.load_runs(sorted(tmp_path.iterdir()))[SETTING].not_run == []
 
 
-def test_the_published_results_load():
-    runs = report.load_runs(list((report.HERE / "results").glob("*.json")))
-    assert runs
-    assert all(tables.target_table(run) for run in runs.values())
+def test_the_docs_show_the_published_results():
+    runs = list(report.load_runs(sorted((report.HERE / "results").glob("*.json"))).values())
+    pages = [path.read_text("utf-8") for path in (report.HERE.parent / "docs").glob("*.md")]
+    places = [name for page in pages for _, name, _ in report.PLACE.findall(page)]
+    assert sorted(places) == sorted([*report.TABLES, "commands"])
+    assert all(report.filled(page, runs) == page for page in pages)
 
 
 def test_tf32_is_off_for_the_agreement_check_alone(monkeypatch):

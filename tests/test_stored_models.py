@@ -38,3 +38,12 @@ def test_whole_model(name, record):
     assert type(model) is type(new)
     fused = [[chain.fused for chain in summary(m, record["x"]).chains] for m in (model, new)]
     assert fused[0] == fused[1]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
+def test_linear_layers_are_plain_and_return_to_zero(version):
+    _, record = RECORDS[f"format {version}: dyrelu_c"]
+    model = torch.load(io.BytesIO(record["pickle"].numpy().tobytes()), weights_only=False)
+    assert {type(layer) for layer in model.children()} == {torch.nn.Linear}
+    model.reset_parameters()
+    torch.testing.assert_close(model(record["x"]), record["x"].relu() / 1.5)
