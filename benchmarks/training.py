@@ -75,7 +75,7 @@ def allocations(run: Callable[[], object], device: torch.device) -> list[int]:
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         result = run()
     del result
-    events = profiler.profiler.kineto_results.events()  # type: ignore[union-attr]
+    events = profiler.profiler.kineto_results.events()
     own = [
         e for e in events if e.name() == "[memory]" and e.device_type().name.lower() == device.type
     ]

@@ -75,7 +75,7 @@ def build(name: str, seed: int = 0) -> nn.Module:
     while name == WIDER and parameters(network(activation, width)) < parameters(build("DY-ReLU-B")):
         width += 1
     torch.manual_seed(seed)
-    return dyrelu_cuda.fuse(network(activation, width)).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    return dyrelu_cuda.fuse(network(activation, width)).to(memory_format=torch.channels_last)
 
 
 def run(data: Path, name: str, seed: int) -> float:

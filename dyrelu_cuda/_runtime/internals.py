@@ -111,7 +111,7 @@ def stop_watching(storage: UntypedStorage) -> None:
 
 # `innermost_hooks(False)` gives the pair of saved-tensor hooks that is in force, or None.
 innermost_hooks = torch._C._autograd._top_saved_tensors_default_hooks
-allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled
+allows_hooks = torch._C._autograd._saved_tensors_hooks_is_enabled  # type: ignore[attr-defined]
 
 
 def packed_tensors(output: Tensor) -> list[Any]:

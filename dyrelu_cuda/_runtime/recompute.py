@@ -42,7 +42,7 @@ class Recomputation:
         if residual and kernels.gradient_from_output:  # The op itself keeps y.
             return
         sources = x, residual, statistics, saved
-        replayed = Replayed(kernels, op, norm and norm.options, tensors, sources)
+        replayed = Replayed(kernels, op, norm.options if norm else None, tensors, sources)
         if replayed.depth <= _MAX_DEPTH:
             internals.watch_for_writes(y)
             self._outputs[y.untyped_storage()] = _Output(replayed, y.dtype, _stream_of(y))

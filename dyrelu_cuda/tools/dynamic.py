@@ -12,7 +12,7 @@ from ..modules import DyReLUA, DyReLUB, DyReLUC, HardSwish, Mish, Swish
 from .fusion import Model, check_model, logger
 from .replacement import find_slots, replace
 
-_VARIANTS = {"A": DyReLUA, "B": DyReLUB, "C": DyReLUC}
+_VARIANTS: dict[str, Callable[..., nn.Module]] = {"A": DyReLUA, "B": DyReLUB, "C": DyReLUC}
 # By name, since timm and transformers are not our dependencies.
 _BASES = {
     qualified_name(kind) if isinstance(kind, type) else kind: base

@@ -1,0 +1,1 @@
+"""The training example. The studies share its data and its loop."""
