@@ -149,7 +149,8 @@ def dyrelu_terms(
         scores = None if score is None else score(_rows(x).transpose(1, 2)).squeeze(2)
     starts, scales = (*init_slopes, *init_intercepts), (lambda_a,) * k + (lambda_b,) * k
     groups = terms.shape[1] // (2 * k)
-    if gate == "sigmoid" and is_deploying():  # The fewest nodes, all of which runtimes quantise.
+    # The fewest nodes. A strict export would give these constants names that it cannot load.
+    if gate == "sigmoid" and is_deploying() and not torch.compiler.is_dynamo_compiling():
         lows = terms.new_tensor(
             [start - scale for start, scale in zip(starts, scales, strict=True)] * groups
         )

@@ -1,4 +1,4 @@
-"""Print the speed of fused models over stock ones, and the memory that they keep for backward.
+"""Print the speed of fused models over stock ones.
 
 python -m scripts.time_fuse [torchvision model ...]
 """
@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.models import get_model
 
-from dyrelu_cuda import DyReLUB, fuse, replace_activations, summary
+from dyrelu_cuda import fuse
 
 MODELS = ("resnet18", "resnet50", "mobilenet_v2", "efficientnet_b0", "densenet121")
 # Training or not, batch, and image size. The small ones are mostly the host's time.
@@ -38,27 +38,19 @@ def speedup(stock: nn.Module, fused: nn.Module, x: Tensor) -> float:
     return statistics.median(ratios[1:])
 
 
-def memory_ratios(stock: nn.Module) -> list[float]:
-    """In training: fused, and fused with DY-ReLU-B for every activation."""
-    x, old = torch.randn(4, 3, 224, 224), (nn.ReLU, nn.ReLU6, nn.SiLU)
-    dynamic = replace_activations(copy.deepcopy(stock), x, DyReLUB, old=old)
-    models = stock, fuse(copy.deepcopy(stock)), fuse(dynamic)
-    plain, *converted = (summary(model.train(), x).saved_bytes for model in models)
-    return [size / plain for size in converted]
-
-
 def main(names: list[str]) -> None:
     titles = [f"{'Training' if train else 'Inference'} {n}×{size}²" for train, n, size in CASES]
-    print("| Model |", " | ".join([*titles, "Memory", "Memory with DY-ReLU-B"]), "|")
+    print("| Model |", " | ".join(titles), "|")
     for name in names or MODELS:
         torch.manual_seed(0)
         stock = get_model(name)
         fused = fuse(copy.deepcopy(stock))
+        fused.load_state_dict(stock.state_dict(), assign=True)  # Where weights lie affects speed.
         ratios = [
             speedup(stock.train(train), fused.train(train), torch.randn(n, 3, size, size))
             for train, n, size in CASES
         ]
-        cells = [f"{ratio:.2f}x" for ratio in (*ratios, *memory_ratios(stock))]
+        cells = [f"{ratio:.2f}x" for ratio in ratios]
         print(f"| `{name}` |", " | ".join(cells), "|", flush=True)
 
 

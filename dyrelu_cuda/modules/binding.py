@@ -28,10 +28,8 @@ def module_of(row: Activation) -> type[nn.Module] | None:
 def binder(name: str, attributes: tuple[str, ...]) -> Binder:
     """For a module that holds the named activation's parameters in these attributes."""
 
-    plain = pointwise.WITHOUT_CONSTANTS[name], ()
-
     def bind_none(_: nn.Module) -> tuple[Op, Tensors]:
-        return plain
+        return pointwise.WITHOUT_CONSTANTS[name], ()
 
     def bind_one(module: nn.Module) -> tuple[Op, Tensors]:
         return pointwise.bind_one(name, attribute(module, attributes[0]))
