@@ -25,7 +25,7 @@ def draw_layers(runs: Sequence[Run], path: Path) -> None:
         axes.xaxis.set_major_formatter(ScalarFormatter())
         axes.set_yticks(range(len(groups)), list(groups))
         axes.invert_yaxis()
-        axes.set_title(run.setting.hardware)
+        axes.set_title(tables.caption(run), fontsize="medium")
         axes.set_xlabel("Speed over the fastest PyTorch form; a dot is one case")
     figure.savefig(path, dpi=110)
 

@@ -35,25 +35,15 @@ def load_runs(paths: Sequence[Path]) -> dict[Setting, Run]:
     return runs
 
 
-def caption(run: Run) -> str:
-    setting = run.setting
-    traits = {
-        "CUDA graphs": setting.cuda_graphs,
-        "random shapes": setting.random_shapes,
-        "huge pages for all": setting.huge_pages_for_all,
-        f"{len(run.not_run)} cases not run": run.not_run,
-        f"{len(run.failures)} cases failed": run.failures,
-    }
-    return "; ".join([setting.hardware, *(name for name, has in traits.items() if has)])
-
-
 def section(name: str, runs: Sequence[Run]) -> str:
     """The named table for each run that has rows for it, or the list of their commands."""
     if name == "commands":
-        lines = (f"# {caption(r)}; {r.setting.versions}\n" + "\n".join(r.commands) for r in runs)
+        lines = (
+            f"# {tables.caption(r)}; {r.setting.versions}\n" + "\n".join(r.commands) for r in runs
+        )
         return "```sh\n" + "\n".join(lines) + "\n```\n"
     made = ((run, TABLES[name](run.rows)) for run in runs)
-    return "\n".join(f"{caption(run)}:\n\n{table}\n" for run, table in made if table)
+    return "\n".join(f"{tables.caption(run)}:\n\n{table}\n" for run, table in made if table)
 
 
 def filled(page: str, runs: Sequence[Run]) -> str:

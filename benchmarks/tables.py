@@ -54,6 +54,18 @@ def mean_of(values: Iterable[float | None]) -> float | None:
     return geometric_mean(measured) if measured else None
 
 
+def caption(run: Run) -> str:
+    setting = run.setting
+    traits = {
+        "CUDA graphs": setting.cuda_graphs,
+        "random shapes": setting.random_shapes,
+        "huge pages for all": setting.huge_pages_for_all,
+        f"{len(run.not_run)} cases not run": run.not_run,
+        f"{len(run.failures)} cases failed": run.failures,
+    }
+    return "; ".join([setting.hardware, *(name for name, has in traits.items() if has)])
+
+
 def describe_row(row: Row) -> str:
     times = "  ".join(f"{name} {seconds * 1e3:.3g}" for name, seconds in row.seconds.items())
     return f"{row.cell} {row.mode}, ms:  {times}"
@@ -67,7 +79,7 @@ def label_of(row: Row) -> str:
 def layer_rows(rows: Iterable[Row]) -> dict[str, list[Row]]:
     """By label, the rows that time one layer by itself, in training or in inference."""
     groups = defaultdict(list)
-    for row in rows:
+    for row in sorted(rows, key=lambda row: [*NAMES, row.cell.op].index(row.cell.op)):
         if row.cell.suite in LAYER_SUITES and row.mode != "forward":
             groups[label_of(row)].append(row)
     return groups

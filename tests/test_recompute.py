@@ -240,7 +240,7 @@ def test_consumer_outlives_the_producers_backward():
 
 
 def test_users_hooks_see_each_kept_tensor_once_each_way():
-    model, stored = fuse(Chain(USES["several consumers"]), recompute=True), {}
+    model, stored = fuse(Chain(lambda self, y: y.sin() * y), recompute=True), {}
 
     def pack(tensor):
         stored[key := object()] = tensor.detach().clone()
