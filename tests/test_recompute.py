@@ -76,6 +76,15 @@ def no_collector():
     gc.enable()
 
 
+@pytest.fixture
+def two_threads():
+    """On one, torch's convolution asks for write access, so a second consumer keeps its input."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 class Squared(nn.Module):
     def __init__(self, op):
         super().__init__()
@@ -118,6 +127,7 @@ def test_models_have_the_same_bits(name, dynamic):
         ("resnet50", True, 0.85),
     ],
 )
+@pytest.mark.usefixtures("two_threads")
 def test_memory_over_the_stock_models(name, dynamic, share):
     model, x = get_model(name), torch.randn(2, 3, 224, 224)
     stock = summary(model, x).saved_bytes
