@@ -132,9 +132,28 @@ class Writer(random.Random):
         return f"class {name}(Base):\n{_indent(forward)}\n"
 
 
-def program(seed):
+class ConsumingWriter(Writer):
+    """Each chain's output goes on to a layer that saves it, perhaps after an edit."""
+
+    def chain(self, depth):
+        v, result = self.sample(VARIABLES, 2)
+        norm, activation = self.choice(NORMS[:4]), self.choice(ACTIVATIONS[:3])
+        residual = self.choice(["", "", f" + self.conv2({result})"])
+        edits = [f"{v}.data.mul_(0.5)", f"edit({v})", self.statement(depth), super().chain(depth)]
+        consumers = ["self.conv1({0})", "self.conv2({0}) * {0}", "{0}.mT.sin()", "self.helper({0})"]
+        return "\n".join(
+            [
+                f"{v} = " + activation.format(norm.format(f"self.conv1({result})") + residual),
+                *(edit for edit in edits if self.random() < 0.15),
+                f"{result} = " + self.choice(consumers).format(v),
+                f"taps.append({result}.clone())",
+            ]
+        )
+
+
+def program(seed, kind=Writer):
     """The text of a file whose `make()` builds a model for inputs of shape (N, 4, H, W)."""
-    writer = Writer(seed)
+    writer = kind(seed)
     classes = writer.module("Inner", 1), writer.module("Outer", writer.randint(2, 4))
     return "\n\n".join([HEADER, *classes, "def make():\n    return Outer(Inner())\n"])
 

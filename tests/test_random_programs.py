@@ -8,7 +8,7 @@ import pytest
 import torch
 from backends import using
 from models import build, counting_fused_calls, import_file
-from programs import program
+from programs import ConsumingWriter, Writer, program
 
 from dyrelu_cuda import DyReLUB, fuse, make_dynamic, replace_activations
 
@@ -55,9 +55,9 @@ def assert_behaves_alike(converted, stock, text, tolerance=1e-9):
     return sum("gradients" in step for step in expected.values())
 
 
-def programs(batch, tmp_path, monkeypatch):
+def programs(batch, tmp_path, monkeypatch, writer=Writer):
     for seed in range(batch * PROGRAMS_PER_TEST, (batch + 1) * PROGRAMS_PER_TEST):
-        text = program(seed)
+        text = program(seed, writer)
         yield seed, text, build(import_file(tmp_path / f"p{seed}.py", text, monkeypatch).make)
 
 
@@ -84,13 +84,13 @@ def test_fuse(batch, tmp_path, monkeypatch):
 @batches(2, 16)
 def test_recompute(batch, tmp_path, monkeypatch):
     with using("cpu") as backend:
-        for seed, text, stock in programs(batch, tmp_path, monkeypatch):
+        for seed, text, stock in programs(batch, tmp_path, monkeypatch, ConsumingWriter):
             if seed % 2:
                 with contextlib.suppress(KeyError):  # the program's own, for this example
                     make_dynamic(stock, torch.randn(SHAPE, dtype=torch.float64))
             recomputing = fuse(copy.deepcopy(stock), recompute=True)
             assert_behaves_alike(recomputing, fuse(stock), text, tolerance=0)
-    assert backend.calls["replay"] >= 5
+    assert backend.calls["replay"] >= PROGRAMS_PER_TEST
 
 
 @batches(1, 6)
