@@ -7,7 +7,6 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, UntypedStorage
-from torch.compiler import is_compiling
 
 from .._ops.op import Tensors
 from . import internals
@@ -69,7 +68,7 @@ class Recomputation:
 
 def can_begin() -> bool:
     """False if it has begun already, or if there would be no output to drop."""
-    if is_compiling() or not torch.is_grad_enabled() or internals.is_observed():
+    if not (internals.is_plain_eager() and torch.is_grad_enabled()):
         return False
     hooks = internals.innermost_hooks(False)
     return internals.allows_hooks() and not (hooks and type(hooks[0]) is Recomputation)

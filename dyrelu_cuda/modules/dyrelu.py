@@ -71,7 +71,7 @@ class _DyReLU(nn.Module):
         )
         terms = 2 * k * (channels if self._per_channel else 1)
         self.fc1 = nn.Linear(channels, self.hidden, device=device, dtype=dtype)
-        self.fc2 = _zero_linear(self.hidden, terms, device=device, dtype=dtype)
+        self.fc2 = _zero_linear(self.hidden, terms, like=self.fc1.weight)
 
     def reset_parameters(self) -> None:
         for layer in self._layers():
@@ -166,17 +166,17 @@ class DyReLUC(_DyReLU):
     ) -> None:
         super().__init__(channels, **options)
         self._set_options(temperature=temperature, divisor=divisor)
-        like = self.fc1.weight
-        self.attention = _zero_linear(channels, 1, bias=False, device=like.device, dtype=like.dtype)
+        self.attention = _zero_linear(channels, 1, like=self.fc1.weight, bias=False)
 
     def _layers(self) -> tuple[Any, ...]:
         return *super()._layers(), children(self)["attention"]
 
 
-def _zero_linear(inputs: int, outputs: int, *, device: Any, **options: Any) -> nn.Linear:
-    # Made on the meta device, so that it draws no random numbers.
-    layer = nn.Linear(inputs, outputs, device="meta", **options)
-    _reset_to_zero(layer.to_empty(device=torch.empty(0, device=device).device))
+def _zero_linear(inputs: int, outputs: int, like: Tensor, bias: bool = True) -> nn.Linear:
+    layer = nn.utils.skip_init(
+        nn.Linear, inputs, outputs, bias, device=like.device, dtype=like.dtype
+    )
+    _reset_to_zero(layer)
     layer.reset_parameters()
     return layer
 
